@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo test quick lint bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+demo: $(VENV)/.installed
+	bash examples/demo.sh
+
+test: lint
+	$(BIN)/pytest -q
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m "not slow"
+
+# mypy wants a folder named after the package, and the checkout may have any name.
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	links=$$(mktemp -d) && trap 'rm -r $$links' EXIT && ln -s "$(CURDIR)" $$links/llamaloop && cd $$links && \
+	$(BIN)/mypy --config-file llamaloop/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
+		$(addprefix -p llamaloop.,model data train generate cli)

@@ -1,0 +1,1 @@
+"""The `llamaloop` command: parsing and printing only."""

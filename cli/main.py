@@ -1,0 +1,36 @@
+"""`llamaloop COMMAND`: find the command's module and call its `main`."""
+
+import importlib
+import sys
+
+from ..errors import InputError, exit_on_input_error, suggest
+from ..flags import parse_flags
+from ..train.arguments import DPOArguments, PretrainArguments, SFTArguments
+
+COMMANDS = {
+    "sft": "fine-tune on conversations",
+    "dpo": "train on preference pairs",
+    "pretrain": "train on plain text",
+    "generate": "answer one prompt, or a file of them",
+    "chat": "talk to a model",
+    "inspect": "show what a data file will teach",
+    "merge": "fold a LoRA adapter into its base model",
+}
+TRAINING_FLAGS = {"sft": SFTArguments, "dpo": DPOArguments, "pretrain": PretrainArguments}
+
+
+def main() -> None:
+    command, *argv = sys.argv[1:] or ["--help"]
+    with exit_on_input_error():
+        if command in ("-h", "--help"):
+            print("usage: llamaloop COMMAND [flags]\n")
+            print("\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()))
+            print("\n`llamaloop COMMAND --help` lists a command's flags.")
+        elif command in TRAINING_FLAGS:
+            # Parse before the import, which brings in torch: --help and typos then answer at once.
+            arguments = parse_flags(TRAINING_FLAGS[command], argv, f"llamaloop {command}")
+            importlib.import_module(f"llamaloop.train.{command}").main(arguments)
+        elif command in COMMANDS:
+            importlib.import_module(f"llamaloop.cli.{command}").main(argv)
+        else:
+            raise InputError(f"Unknown command {command}.{suggest(command, COMMANDS)} See llamaloop --help.")

@@ -1,0 +1,1 @@
+"""From users' files to token ids: tokenizers, chat templates, file formats and examples."""

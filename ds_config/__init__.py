@@ -1,0 +1,1 @@
+"""The shipped DeepSpeed configs, as package data."""

@@ -1,0 +1,1 @@
+"""The training scripts, and the engine, losses and housekeeping that they share."""
