@@ -1,0 +1,97 @@
+"""Find a chat template's source, and run it as transformers does: in a sandbox, but with the clock stopped."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..errors import InputError, read_json, suggest
+from .tokenizer import Tokenizer, read_settings
+
+TEMPLATE_FILE = "chat_template.jinja"
+# Each built-in format, with the control tokens that it needs and that imply it.
+BUILT_INS = {
+    "llama3": {"<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"},
+    "chatml": {"<|im_start|>", "<|im_end|>"},
+    "llama2": {"<s>", "</s>"},
+}
+ADVICE = f"Pass --chat_template with {', '.join(BUILT_INS)} or a Jinja file."
+_FIXED_DATE = date(2024, 7, 26)  # what Llama 3.1 and 3.2 write when they have no clock
+
+
+def find_source(folders: Sequence[Path], tokenizer: Tokenizer, choice: str | None) -> tuple[str, str]:
+    """The name and text of the chosen template, else the model's own, else the one its control tokens imply."""
+    if choice is None:
+        for folder in folders:
+            if source := _own_source(folder):
+                return f"the chat template of {folder}", source
+        choice = next((name for name, needed in BUILT_INS.items() if needed <= tokenizer.controls.keys()), None)
+        if choice is None:
+            raise InputError(f"This model has no chat template, and its special tokens imply none. {ADVICE}")
+    path = Path(choice).expanduser()
+    if choice in BUILT_INS:
+        path = Path(__file__).parent / "templates" / f"{choice}.jinja"
+        if choice != "llama2" and (missing := BUILT_INS[choice] - tokenizer.controls.keys()):
+            raise InputError(f"The {choice} format needs {', '.join(sorted(missing))}, which this tokenizer lacks.")
+    elif not path.is_file():
+        raise InputError(f"--chat_template {choice} is no built-in and no file.{suggest(choice, BUILT_INS)} {ADVICE}")
+    return f"the chat template {choice}", _read(path)
+
+
+def _own_source(folder: Path) -> str | None:
+    if (folder / TEMPLATE_FILE).is_file():
+        return _read(folder / TEMPLATE_FILE)
+    older = folder / "chat_template.json"
+    source: Any = (read_json(older) if older.is_file() else read_settings(folder)).get("chat_template")
+    if isinstance(source, list):  # several, by name
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return str(source) if source else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: {error}") from error
+
+
+def stop_clock(source: str) -> str:
+    """Write a fixed date into the source itself, so that an exported template does not read the clock either."""
+    call = r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)"""
+    return re.sub(call, lambda match: match[1] + _FIXED_DATE.strftime(match[2]) + match[1], source)
+
+
+def compile_template(source: str, name: str, tokens: dict[str, str]) -> Callable[..., str]:
+    """A function from the template's variables to its text. Any failure is an `InputError` that says `name`."""
+
+    def refuse(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes for HTML
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals |= {"raise_exception": refuse, "strftime_now": _FIXED_DATE.strftime, **tokens}
+    # Some templates mark answers with {% generation %} for transformers. We find the answers without it.
+    source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
+    source = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source)
+    try:
+        template = environment.from_string(source)
+    except TemplateError as error:
+        raise InputError(f"Cannot read {name}: {error}") from error
+
+    def render(**variables: Any) -> str:
+        try:
+            return template.render(variables)
+        except Exception as error:  # a template is someone else's program, and can fail in any way
+            raise InputError(f"{name} refuses this conversation: {error}") from error
+
+    return render

@@ -1,0 +1,48 @@
+"""The flags that decide how rows become examples, shared by training and `llamaloop inspect`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import InputError, suggest
+from ..flags import flag
+
+DEFAULT_MAX_LEN = 4096
+COLUMNS = (
+    *("messages", "message", "conversations", "system", "tools", "history", "instruction", "input", "output"),
+    *("prompt", "completion", "response", "question", "answer", "chosen", "rejected", "reject", "text"),
+)
+
+
+@dataclass(kw_only=True)
+class DataOptions:
+    max_len: int | None = flag(
+        None, help=f"Most tokens in a sequence. Default: the model's context, up to {DEFAULT_MAX_LEN}."
+    )
+    chat_template: str | None = flag(None, help="llama3, chatml, llama2 or a Jinja file. Default: the model's own.")
+    skip_invalid_rows: bool = flag(False, help="Count malformed rows and go on, where they would stop the run.")
+    columns: Sequence[str] = flag((), help="Map other column names, as in: prompt=query response=reply.")
+    last_answer_only: bool = flag(False, help="Learn only the last answer of each conversation.")
+
+    def __post_init__(self) -> None:
+        if self.max_len is not None and self.max_len < 2:
+            raise InputError(f"--max_len must be at least 2, not {self.max_len}.")
+        self.column_names()
+
+    def column_names(self) -> dict[str, str]:
+        """`--columns` as {the file's name: ours}, in lower case."""
+        names = {}
+        for pair in (pair for entry in self.columns for pair in entry.split(",")):
+            ours, _, theirs = (part.strip().lower() for part in pair.partition("="))
+            if ours not in COLUMNS or not theirs:
+                raise InputError(
+                    f"--columns takes NAME=YOUR_COLUMN, not {pair!r}; NAME is one of {', '.join(COLUMNS)}."
+                    + ("" if ours in COLUMNS else suggest(ours, COLUMNS))
+                )
+            names[theirs] = ours
+        return names
+
+    def length_limit(self, context_length: int) -> int:
+        """The longest sequence to train on, for a model with this context."""
+        if self.max_len is not None and self.max_len > context_length:
+            raise InputError(f"--max_len {self.max_len} is more than the model's context of {context_length} tokens.")
+        return self.max_len or min(context_length, DEFAULT_MAX_LEN)

@@ -1,0 +1,165 @@
+"""Text to ids and back, the same way for tokenizer.json, SentencePiece and Meta's tiktoken file."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, read_json
+from .vocabularies import (
+    is_control,
+    is_tiktoken,
+    read_sentencepiece,
+    read_tiktoken,
+    read_tokenizer_json,
+    tiktoken_as_json,
+)
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model")
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+# The libraries need far more memory than the text they are given, and tiktoken overflows on very long words.
+_BLOCK_CHARACTERS = 25_000
+# The last place that no token spans: before a lone space between words, or after a lone newline.
+_LAST_SAFE_CUT = re.compile(r".*(?:\w(?= \w)|\S\n(?=\S))", re.DOTALL)
+
+
+class Tokenizer:
+    """Text never becomes a control token here. Only a chat template, or the start of a document, can put one in."""
+
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self._path = path
+        try:
+            if path.suffix == ".json":
+                vocabulary = read_tokenizer_json(path, settings)
+            else:
+                vocabulary = read_tiktoken(path) if is_tiktoken(path) else read_sentencepiece(path, settings)
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise InputError(f"Cannot read the tokenizer {path}: {error}") from error
+        self._vocabulary = vocabulary
+        self.settings = vocabulary.settings | settings
+        self.leading_ids = vocabulary.leading_ids
+        self.control_texts = {id: text for text, id in vocabulary.controls.items()} | {
+            int(id): token["content"]
+            for id, token in settings.get("added_tokens_decoder", {}).items()
+            if is_control(token["content"], token.get("special", False))
+        }
+        self.controls = {text: id for id, text in self.control_texts.items()}
+        self.control_ids = frozenset(self.control_texts)
+        self.vocab_size = max([vocabulary.size, *(id + 1 for id in self.control_ids)])
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name in _NAMED_TOKENS
+            if (token := self.settings.get(name))
+        }
+        self.bos_id = self.controls.get(self.named_tokens.get("bos_token", ""))
+        self.eos_id = self.controls.get(self.named_tokens.get("eos_token", ""))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of plain text: no BOS, and no control id even if the text spells one."""
+        return self.encode_pieces([self.with_first_space(check_text(text, "the text"))])[0]
+
+    def encode_document(self, text: str) -> list[int]:
+        """The ids of a raw prompt or a document: with BOS if, and only if, the model's own tokenizer adds it."""
+        return self.leading_ids + self.encode(text)
+
+    def with_first_space(self, text: str, after_control: bool = False) -> str:
+        """`text` with the space that SentencePiece models expect before a text's first word."""
+        rule = self._vocabulary.first_space
+        if after_control:
+            rule = "if missing" if self._vocabulary.space_after_control else "never"
+        wanted = rule == "always" or (rule == "if missing" and not text.startswith(" "))
+        return " " + text if text and wanted else text
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[list[int]]:
+        """The ids of each piece of text exactly as it stands, in one call to the library."""
+        blocks = [list(in_blocks([piece])) for piece in pieces]
+        encoded = map(self._without_controls, self._vocabulary.encode(list(chain.from_iterable(blocks))))
+        return [next(encoded) if len(own) == 1 else list(chain(*islice(encoded, len(own)))) for own in blocks]
+
+    def _without_controls(self, ids: list[int]) -> list[int]:
+        """Some vocabularies reach a control token from plain text. Spell it out, a character at a time."""
+        if self.control_ids.isdisjoint(ids):
+            return ids
+        spelled: list[int] = []
+        for id in ids:
+            text = self.control_texts.get(id)
+            is_text = text is None or text == self.named_tokens.get("unk_token")
+            spelled += [id] if is_text else chain(*self._vocabulary.encode(list(text or "")))
+        return spelled
+
+    def decode(self, ids: Iterable[int], skip_control: bool = False) -> str:
+        """The text, with no clean-up. Ids past the vocabulary, which a padded embedding can emit, give no text."""
+        known = [
+            id
+            for id in map(int, ids)
+            if (not skip_control if id in self.control_ids else 0 <= id < self._vocabulary.size)
+        ]
+        text = "".join(
+            "".join(self.control_texts[id] for id in run) if control else self._vocabulary.decode(list(run))
+            for control, run in groupby(known, self.control_ids.__contains__)
+        )
+        return text if self._vocabulary.first_space == "never" else text.removeprefix(" ")
+
+    def save(self, folder: Path) -> None:
+        """Write files from which both `load_tokenizer` and transformers get these same ids."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._path.suffix == ".model" and is_tiktoken(self._path):
+            controls = [self.control_texts[id] for id in sorted(self.control_ids)]
+            (folder / "tokenizer.json").write_text(tiktoken_as_json(self._path, controls), encoding="utf-8")
+        else:
+            (folder / self._path.name).write_bytes(self._path.read_bytes())
+        # auto_map names code that is not copied along.
+        write_settings(folder, {key: value for key, value in self.settings.items() if key != "auto_map"})
+
+
+def load_tokenizer(folders: Sequence[Path]) -> Tokenizer:
+    """The tokenizer of the first folder that has one."""
+    for folder in folders:
+        for name in _TOKENIZER_FILES:
+            if (folder / name).is_file():
+                return Tokenizer(folder / name, read_settings(folder))
+    raise InputError(f"No tokenizer.json or tokenizer.model in {' or '.join(map(str, folders))}.")
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, with what older checkpoints keep in two other files."""
+
+    def read(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).is_file() else {}
+
+    settings = read("special_tokens_map.json") | read(TOKENIZER_CONFIG)
+    if added := read("added_tokens.json"):
+        settings.setdefault("added_tokens_decoder", {str(id): {"content": text} for text, id in added.items()})
+    return settings
+
+
+def write_settings(folder: Path, settings: dict[str, Any]) -> None:
+    (folder / TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def check_text(text: str, field: str) -> str:
+    """Refuse a lone surrogate, which JSON's \\u escapes and undecodable arguments can leave in a string."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"{field} is not valid Unicode: it holds a lone {text[error.start]!a}") from None
+    return text
+
+
+def in_blocks(parts: Iterable[str]) -> Iterator[str]:
+    """One text, given in any parts, as short blocks that encode to the same ids as the whole."""
+    text = ""
+    for part in parts:
+        text, start = text + part, 0
+        while len(text) - start > _BLOCK_CHARACTERS:
+            cut = _LAST_SAFE_CUT.match(text, start, start + _BLOCK_CHARACTERS)
+            end = cut.end() if cut else start + _BLOCK_CHARACTERS
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    yield text

@@ -1,0 +1,167 @@
+"""The three tokenizer file formats, each reduced to the same few facts. Only the library in use is imported."""
+
+import base64
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+# Meta's file holds only the ordinary tokens. These 256 follow them, in this order.
+LLAMA3_CONTROLS = [
+    f"<|{name}|>"
+    for name in (
+        *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
+        *("finetune_right_pad_id", "step_id", "start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag"),
+        *("image", *(f"reserved_special_token_{number}" for number in range(2, 246))),
+    )
+]
+
+
+@dataclass(kw_only=True)
+class Vocabulary:
+    encode: Callable[[list[str]], list[list[int]]]  # exactly these texts: no space and no token put in front
+    decode: Callable[[list[int]], str]  # ordinary tokens only, and no space taken away
+    size: int
+    controls: dict[str, int]
+    leading_ids: list[int]  # what opens a document, such as BOS
+    settings: dict[str, Any]  # what tokenizer_config.json would say, for a file that comes without one
+    # SentencePiece puts a space before a text, so that its first word looks like any other.
+    first_space: Literal["never", "if missing", "always"] = "never"
+    space_after_control: bool = False
+
+
+def is_control(text: str, special: bool) -> bool:
+    """Markers such as Qwen's <tool_call> steer the model too, although they are not flagged as special."""
+    return special or re.fullmatch(r"<.+>|\[.+\]", text) is not None
+
+
+def read_tokenizer_json(path: Path, settings: dict[str, Any]) -> Vocabulary:
+    import tokenizers
+
+    library = tokenizers.Tokenizer.from_file(str(path))
+    library.no_padding()
+    library.no_truncation()
+    added = library.get_added_tokens_decoder()
+    controls = {token.content: id for id, token in added.items() if is_control(token.content, token.special)}
+    library.add_special_tokens([added[id].content for id in controls.values() if not added[id].special])
+    library.encode_special_tokens = True  # which means: as ordinary text
+    probe = library.encode("a")
+    vocabulary = Vocabulary(
+        encode=lambda texts: [text.ids for text in library.encode_batch_fast(texts, add_special_tokens=False)],
+        decode=lambda ids: library.decode(ids, skip_special_tokens=False),
+        size=max([library.get_vocab_size(with_added_tokens=False), *(id + 1 for id in added)]),
+        controls=controls,
+        leading_ids=probe.ids[: (probe.special_tokens_mask + [0]).index(0)],
+        settings={"tokenizer_class": "PreTrainedTokenizerFast"},
+    )
+    _take_over_first_space(library, vocabulary, settings)
+    return vocabulary
+
+
+def _take_over_first_space(library: Any, vocabulary: Vocabulary, settings: dict[str, Any]) -> None:
+    """Stop the library from adding and removing a first space: it cannot know which pieces of a chat start a text."""
+    from tokenizers import decoders, normalizers
+
+    def state(step: Any) -> str:
+        return "" if step is None else str(step.__getstate__().decode())
+
+    splitter = library.pre_tokenizer
+    if '"Prepend"' in state(library.normalizer):  # how Llama 2's file was first converted
+        vocabulary.first_space, vocabulary.space_after_control = "always", bool(settings.get("legacy"))
+        library.normalizer = normalizers.Replace(" ", "▁")
+    elif found := re.search(r'"prepend_scheme":"(first|always)"', state(splitter)):
+        vocabulary.first_space, vocabulary.space_after_control = "if missing", found[1] == "always"
+        splitter.__setstate__(state(splitter).replace(found[0], '"prepend_scheme":"never"').encode())
+        library.pre_tokenizer = splitter
+    elif '"add_prefix_space":true' in state(splitter):
+        vocabulary.first_space, vocabulary.space_after_control = "if missing", True
+        splitter.__setstate__(state(splitter).replace('"add_prefix_space":true', '"add_prefix_space":false').encode())
+        library.pre_tokenizer = splitter
+    if "▁" in state(library.decoder):
+        library.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+
+
+def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Vocabulary:
+    import sentencepiece
+
+    library = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    adds_space = library.normalize("a") != "a" and settings.get("add_prefix_space") is not False
+    library.override_normalizer_spec(add_dummy_prefix=False)
+    control_ids = [id for id in range(len(library)) if library.is_control(id) or library.is_unknown(id)]
+    named = {"bos_token": library.bos_id(), "eos_token": library.eos_id(), "unk_token": library.unk_id()}
+    adds_bos = library.bos_id() >= 0 and settings.get("add_bos_token", True)
+    return Vocabulary(
+        encode=lambda texts: library.encode(texts, num_threads=1),
+        decode=library.decode,
+        size=len(library),
+        controls={library.id_to_piece(id): id for id in control_ids},
+        leading_ids=[library.bos_id()] if adds_bos else [],
+        settings={"tokenizer_class": "LlamaTokenizer", "add_bos_token": adds_bos, "legacy": False}
+        | {name: library.id_to_piece(id) for name, id in named.items() if id >= 0},
+        first_space="always" if adds_space else "never",
+        space_after_control=adds_space and bool(settings.get("legacy")),
+    )
+
+
+def is_tiktoken(path: Path) -> bool:
+    """Meta calls both its formats tokenizer.model. This one is lines of base64 and a rank."""
+    with path.open("rb") as file:
+        return re.fullmatch(rb"[A-Za-z0-9+/=]+ \d+\s*", file.readline(100)) is not None
+
+
+def _read_ranks(path: Path) -> dict[bytes, int]:
+    words = path.read_bytes().split()
+    return dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
+
+
+def read_tiktoken(path: Path) -> Vocabulary:
+    import tiktoken
+
+    ranks = _read_ranks(path)
+    library = tiktoken.Encoding(path.name, pat_str=LLAMA3_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    return Vocabulary(
+        encode=lambda texts: [library.encode_ordinary(text) for text in texts],
+        decode=library.decode,
+        size=len(ranks) + len(LLAMA3_CONTROLS),
+        controls={text: id for id, text in enumerate(LLAMA3_CONTROLS, len(ranks))},
+        leading_ids=[len(ranks)],
+        settings={
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": LLAMA3_CONTROLS[0],
+            "eos_token": LLAMA3_CONTROLS[1],
+        },
+    )
+
+
+def tiktoken_as_json(path: Path, controls: list[str]) -> str:
+    """Meta's file as a tokenizer.json, the only form of it that transformers loads unaided."""
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+    # Byte-level BPE spells each byte as a visible character: itself if it is one, else the next one from U+0100.
+    invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    spelling = {byte: 0x100 + index for index, byte in enumerate(invisible)}
+    ranks = {token.decode("latin-1").translate(spelling): rank for token, rank in _read_ranks(path).items()}
+    # tiktoken joins whichever two neighbours make the token of lowest rank.
+    merges = sorted(
+        (rank, ranks[token[:cut]], token[:cut], token[cut:])
+        for token, rank in ranks.items()
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    )
+    library = Tokenizer(models.BPE(ranks, [merge[2:] for merge in merges], ignore_merges=True))
+    library.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    library.decoder = decoders.ByteLevel()
+    library.add_special_tokens(controls)
+    bos = controls[0]
+    library.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, len(ranks))])
+    return str(library.to_str())
