@@ -44,9 +44,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser(schema: type, prog: str | None = None) -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog, "%(prog)s [flags]", schema.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS
-    )
+    parser = _Parser(prog, "%(prog)s [flags]", schema.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same keys. Flags override it.")
     hints = typing.get_type_hints(schema)
     for field in _fields(schema):

@@ -1,0 +1,107 @@
+"""Causal attention over a packed stream, softmax(q·kᵀ / √d)·v, in two ways that give the same result.
+
+An accelerator wants one large kernel for all sequences. A CPU wants matrix products that fit its cache.
+Shapes: T tokens, S sequences, L tokens of one sequence, H query heads, G key-value heads, d head size.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+QUERY_BLOCK = 128
+
+
+class Span(NamedTuple):
+    """Where one sequence lies in the stream."""
+
+    rows: Tensor  # [L] the row of each of its tokens, on the CPU
+    own: slice  # the last of those rows, which no earlier sequence computes
+
+
+def hidden_from(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+    """[queries, keys]: true where a key is in the query's future, or has left its sliding window."""
+    distance = query_positions[:, None] - key_positions
+    return distance < 0 if window is None else (distance < 0) | (distance >= window)
+
+
+def padded_rows(spans: list[Span], size: int) -> tuple[Tensor, Tensor]:
+    """The stream row for each cell of an [S, L] grid of sequences, and the cell that each row takes its result from."""
+    rows = torch.nn.utils.rnn.pad_sequence([span.rows for span in spans], batch_first=True)
+    origin = torch.empty(size, dtype=torch.long)
+    for index, span in enumerate(spans):
+        end = index * rows.shape[1] + len(span.rows)
+        origin[span.own] = torch.arange(end - (span.own.stop - span.own.start), end)
+    return rows, origin
+
+
+def batched_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, origin: Tensor, window: int | None) -> Tensor:
+    """One call of PyTorch's fused kernel. The cells after a sequence's end are in its future, so they need no mask."""
+    q, k, v = (x[rows].transpose(1, 2) for x in (q, k, v))  # [S, heads, L, d]
+    visible = None
+    if window is not None and window < rows.shape[1]:
+        positions = torch.arange(rows.shape[1], device=q.device)
+        visible = ~hidden_from(positions, positions, window)
+    # CUDA's kernel for masks and fp32 lacks grouped heads, and its fallback would hold all L × L scores.
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, is_causal=visible is None)
+    return mixed.transpose(1, 2).flatten(0, 1)[origin]
+
+
+def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, spans: list[Span], window: int | None) -> Tensor:
+    """A block of queries at a time, against only the keys that it can see."""
+    # The H / G query heads that share a key head become extra rows of one product.
+    grouped = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)).transpose(0, 1)  # [G, T, H/G, d]
+    mixed: Tensor = _Blockwise.apply(grouped, k.transpose(0, 1), v.transpose(0, 1), spans, window)
+    return mixed.transpose(0, 1).flatten(1, 2)
+
+
+def _weight_blocks(q: Tensor, keys: Tensor, span: Span, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
+    """For each block of a sequence's own queries: their rows, the keys in sight, and the attention weights."""
+    positions = torch.arange(len(span.rows))
+    for start in range(span.own.start, span.own.stop, QUERY_BLOCK):
+        block = slice(start, min(start + QUERY_BLOCK, span.own.stop))
+        first, end = (row + len(span.rows) - span.own.stop for row in (block.start, block.stop))  # as positions
+        seen = slice(0 if window is None else max(first - window + 1, 0), end)
+        scores = q[:, block].flatten(1, 2) @ keys[:, seen].mT  # [G, block · H/G, seen]
+        masked = first if window is None else seen.start  # with no window, every earlier key is in sight
+        hidden = hidden_from(positions[first:end], positions[masked:end], window)
+        bias = torch.zeros(hidden.shape, dtype=q.dtype).masked_fill_(hidden, -torch.inf)
+        scores.unflatten(1, (end - first, -1))[..., masked - seen.start :] += bias[:, None]
+        yield block, seen, scores.softmax(-1)
+
+
+class _Blockwise(torch.autograd.Function):
+    """The backward pass computes the weights again, as FlashAttention does, so memory stays linear in L."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: list[Span], window: int | None) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.spans, ctx.window = spans, window
+        mixed = torch.empty_like(q)
+        for span in spans:
+            keys, values = k.index_select(1, span.rows), v.index_select(1, span.rows)  # [G, L, d]
+            for block, seen, weights in _weight_blocks(q, keys, span, window):
+                mixed[:, block] = (weights @ values[:, seen]).unflatten(1, (-1, q.shape[2]))
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = ctx.saved_tensors
+        grad_q = torch.empty_like(q)
+        grad_k, grad_v = torch.zeros(2, *k.shape, dtype=torch.float32)
+        for span in ctx.spans:
+            keys, values = k.index_select(1, span.rows), v.index_select(1, span.rows)
+            grad_keys, grad_values = torch.zeros(2, *keys.shape, dtype=torch.float32)
+            for block, seen, weights in _weight_blocks(q, keys, span, ctx.window):
+                grad_mixed = grad[:, block].flatten(1, 2)
+                grad_scores = torch._softmax_backward_data(grad_mixed @ values[:, seen].mT, weights, -1, q.dtype)
+                grad_q[:, block] = (grad_scores @ keys[:, seen]).unflatten(1, (-1, q.shape[2]))
+                grad_keys[:, seen] += grad_scores.mT @ q[:, block].flatten(1, 2)
+                grad_values[:, seen] += weights.mT @ grad_mixed
+            # A shared prefix collects gradient from every sequence that names it.
+            grad_k.index_add_(1, span.rows, grad_keys)
+            grad_v.index_add_(1, span.rows, grad_values)
+        return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None, None

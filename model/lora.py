@@ -1,0 +1,105 @@
+"""LoRA (Hu et al. 2021, arXiv:2106.09685), applied to a Llama from outside."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import InputError, suggest
+from .head import output_head
+from .llama import Llama
+from .nf4 import NF4Linear
+
+
+@dataclass(frozen=True)
+class LoRAConfig:
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    targets: tuple[str, ...] | str = "all-linear"  # as in peft: endings of layer names, or one regular expression
+    nf4: bool = False  # QLoRA: the adapter was trained on, and corrects, the quantised base
+    embedding_rows: tuple[int, ...] = ()  # tokens whose rows are trained as well
+    head_rows: tuple[int, ...] = ()  # the same for a head that is not tied to the embedding
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+class LoRALinear(nn.Module):
+    """y = W·x + (α / r)·B·A·dropout(x), with W frozen. B starts at zero, so training starts from the base model."""
+
+    def __init__(self, base_layer: nn.Linear | NF4Linear, config: LoRAConfig) -> None:
+        super().__init__()
+        self.base_layer, self.scale, self.dropout = base_layer, config.scale, config.dropout
+        self.lora_A = nn.Parameter(torch.empty(config.rank, base_layer.in_features))
+        self.lora_B = nn.Parameter(torch.empty(base_layer.out_features, config.rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        low_rank = F.linear(F.dropout(x, self.dropout, self.training), self.lora_A)  # [T, r]
+        y: Tensor = self.base_layer(x) + F.linear(low_rank * self.scale, self.lora_B)
+        return y
+
+
+class TrainedRows(nn.Module):
+    """A frozen embedding or head in which a few tokens' rows are replaced by trainable ones."""
+
+    def __init__(self, weight: Tensor, ids: tuple[int, ...], use: Callable[..., Any]) -> None:
+        super().__init__()
+        self.weight, self.ids, self.use = weight, ids, use
+        self.rows = nn.Parameter(torch.empty(len(ids), weight.shape[1]))
+
+    def forward(self, x: Tensor, *targets: Tensor) -> Any:
+        return self.use(x, self.weight.index_copy(0, torch.tensor(self.ids, device=x.device), self.rows), *targets)
+
+
+def apply_lora(model: Llama, config: LoRAConfig) -> None:
+    """Freeze a model that has no values yet, and give it the adapter's modules. The loader then fills them all."""
+    model.requires_grad_(False)
+    adapted = adapted_layers(model, config)
+    for name, linear in linear_layers(model).items():
+        layer = NF4Linear(linear) if config.nf4 else linear
+        model.set_submodule(name, LoRALinear(layer, config) if name in adapted else layer)
+
+    tied = model.config.tie_word_embeddings
+    if head_rows := config.embedding_rows if tied else config.head_rows:
+        model.set_submodule("lm_head", TrainedRows(model.lm_head.weight, head_rows, output_head))
+    if config.embedding_rows:
+        model.set_submodule("embed_tokens", TrainedRows(model.embed_tokens.weight, config.embedding_rows, F.embedding))
+        if tied:
+            model.lm_head.rows = model.embed_tokens.rows
+
+
+def linear_layers(model: Llama) -> dict[str, nn.Linear]:
+    """Every linear layer but the head."""
+    return {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
+
+
+def adapted_layers(model: Llama, config: LoRAConfig) -> list[str]:
+    names = list(linear_layers(model))
+    if config.targets == "all-linear":
+        return names
+    if isinstance(config.targets, str):
+        return [name for name in names if re.fullmatch(config.targets, f"model.{name}")]
+    matches = {target: {n for n in names if f".model.{n}".endswith(f".{target}")} for target in config.targets}
+    for target, matched in matches.items():
+        if not matched:
+            known = dict.fromkeys(name.rpartition(".")[2] for name in names)
+            raise InputError(f"LoRA cannot target {target}. This model has {', '.join(known)}.{suggest(target, known)}")
+    return [name for name in names if any(name in matched for matched in matches.values())]
+
+
+def untrained_rows(table: Tensor, ids: list[int]) -> list[int]:
+    """Those of `ids` that pretraining never saw. Their rows have decayed to nothing, or have all drifted alike."""
+    rows = table[ids].float()
+    norms, likeness = [], []
+    for part in table.split(8192):
+        norms.append(part.float().norm(dim=1))
+        likeness.append(F.normalize(rows) @ F.normalize(part.float()).T)
+    near_zero = rows.norm(dim=1) < 0.1 * torch.cat(norms).median()
+    has_twin = (torch.cat(likeness, 1) > 0.99).sum(1) > 1  # every row is like itself
+    return [token for token, untrained in zip(ids, near_zero | has_twin, strict=True) if untrained]

@@ -1,0 +1,46 @@
+"""Rotary position embedding (Su et al. 2021, arXiv:2104.09864)."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from .config import RopeConfig
+
+
+@functools.cache  # not a buffer of the model, where a cast to bf16 would round it
+def frequencies(rope: RopeConfig, head_dim: int, device: torch.device) -> Tensor:
+    """The angle per position of each pair of features: θ^(-2i/d), slowed down if the context was extended."""
+    with torch.inference_mode(False):  # the cached tensor may later serve in training
+        dim = int(head_dim * rope.partial_rotary_factor)
+        frequency = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        if rope.rope_type == "linear":
+            frequency = frequency / rope.factor
+        elif rope.rope_type == "llama3":
+            # Pairs that turn many times within the original context stay as they are, slow ones are
+            # interpolated by `factor`, and those between are blended.
+            turns = rope.original_max_position_embeddings / (2 * math.pi / frequency)
+            kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+            frequency = (1 - kept) * frequency / rope.factor + kept * frequency
+        # A pair outside the rotated share is one that turns by zero.
+        return torch.cat([frequency, frequency.new_zeros((head_dim - dim) // 2)]).to(device)
+
+
+class Rotation:
+    """Turns each pair of features (a, b) into (a·cos φ - b·sin φ, b·cos φ + a·sin φ), φ = position · frequency."""
+
+    def __init__(self, positions: Tensor, rope: RopeConfig, head_dim: int, dtype: torch.dtype) -> None:
+        # In fp32 whatever the model's dtype: bf16 cannot tell position 256 from 257.
+        angles = positions.float()[:, None, None] * frequencies(rope, head_dim, positions.device)  # [T, 1, d/2]
+        cos, sin, pair_axis = angles.cos(), angles.sin(), -1 if rope.interleaved else -2
+        self.cos = torch.stack([cos, cos], pair_axis).flatten(-2).to(dtype)  # [T, 1, d]
+        self.signed_sin = torch.stack([-sin, sin], pair_axis).flatten(-2).to(dtype)
+        self.interleaved = rope.interleaved
+
+    def __call__(self, x: Tensor) -> Tensor:  # [T, heads, d]
+        if self.interleaved:
+            partner = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        else:
+            partner = x.roll(x.shape[-1] // 2, -1)
+        return torch.addcmul(x * self.cos, partner, self.signed_sin)

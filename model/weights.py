@@ -1,0 +1,108 @@
+"""safetensors files, read and written one tensor at a time, so that no process need hold a whole model."""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import InputError, read_json
+
+Shapes = Mapping[str, tuple[int, ...]]
+SHARD_BYTES = 5 * 10**9
+_DTYPE_CODES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+class Weights:
+    """The tensors of `folder/stem.safetensors`, or of the shards that its index lists. Opening reads only headers."""
+
+    def __init__(self, folder: Path, stem: str = "model") -> None:
+        single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+        if not single.exists() and not index.exists():
+            raise InputError(f"{folder} has no {single.name}. Weights must be safetensors: a pickle can run code.")
+        names = {single.name} if single.exists() else set(read_json(index).get("weight_map", {}).values())
+        self.folder = folder
+        self.files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.metadata: dict[str, str] = {}
+        self.dtype = torch.float32  # that of the largest tensor; some checkpoints keep their norms wider
+        largest = 0
+        for path in (folder / Path(name).name for name in sorted(names)):
+            try:
+                with safe_open(path, "pt") as file:
+                    self.metadata |= file.metadata() or {}
+                    headers = {name: file.get_slice(name) for name in file.offset_keys()}
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"Cannot read {path}: {error}") from error
+            for name, header in headers.items():
+                dtypes = [dtype for dtype, code in _DTYPE_CODES.items() if code == header.get_dtype()]
+                if not dtypes:
+                    raise InputError(f"{path}: {name} has type {header.get_dtype()}, which is not implemented.")
+                self.files[name], self.shapes[name] = path, tuple(header.get_shape())
+                if (size := math.prod(self.shapes[name])) > largest:
+                    largest, self.dtype = size, dtypes[0]
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A view of the mapped file. The mapping lasts only as long as the tensor, so what was read can be dropped."""
+        with safe_open(self.files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def require(self, expected: Shapes, ignored: Iterable[str] = ()) -> None:
+        """Refuse, by name, tensors that are missing, extra or of the wrong shape."""
+        faults = {
+            "lacks": [name for name in expected if name not in self.shapes],
+            "has unexpected": sorted(self.shapes.keys() - expected.keys() - set(ignored)),
+            "has misshapen": [
+                f"{name} (it is {list(self.shapes[name])}, the config implies {list(shape)})"
+                for name, shape in expected.items()
+                if self.shapes.get(name, shape) != shape
+            ],
+        }
+        for fault, names in faults.items():
+            if names:
+                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+                raise InputError(f"{self.folder} {fault} tensors: {', '.join(names[:3])}{more}.")
+
+
+def write_weights(
+    folder: Path,
+    stem: str,
+    shapes: Shapes,
+    dtype: torch.dtype,
+    fetch: Callable[[str], Tensor],
+    metadata: Mapping[str, str] | None = None,
+    shard_bytes: float = SHARD_BYTES,
+) -> None:
+    """Write `fetch(name)` for each name in order, as one file or as shards with an index."""
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    shards: list[list[str]] = [[]]
+    for name in shapes:
+        if shards[-1] and sum(sizes[other] for other in shards[-1]) + sizes[name] > shard_bytes:
+            shards.append([])
+        shards[-1].append(name)
+
+    weight_map = {}
+    for number, names in enumerate(shards, 1):
+        path = folder / f"{stem}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
+        weight_map |= dict.fromkeys(names, path.name)
+        # The library's writer wants every tensor at once. The format is a length, a JSON header, then the bytes.
+        header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+        end = 0
+        for name in names:
+            start, end = end, end + sizes[name]
+            header[name] = {"dtype": _DTYPE_CODES[dtype], "shape": shapes[name], "data_offsets": [start, end]}
+        encoded = json.dumps(header).encode()
+        encoded += b" " * (-len(encoded) % 8)
+        with path.open("wb") as file:
+            file.write(struct.pack("<Q", len(encoded)) + encoded)
+            for name in names:
+                tensor = fetch(name).detach().to("cpu", dtype).reshape(shapes[name])
+                file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
