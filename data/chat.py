@@ -11,7 +11,6 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +67,7 @@ class ChatTemplate:
     ) -> Encoded:
         """The ids of a conversation. Each answer and its end-of-turn token are supervised, and nothing else."""
         chat = Chat(parse_messages(messages), parse_list(tools or [], "tools"))
-        return self.encode_pieces([self.to_pieces(chat, add_generation_prompt)])[0]
+        return encode_pieces(self.tokenizer, [self.to_pieces(chat, add_generation_prompt)])[0]
 
     def to_pieces(self, chat: Chat, add_generation_prompt: bool = False) -> list[Piece]:
         """Steps 1 and 2: the conversation as runs of plain text and control ids."""
@@ -84,20 +83,6 @@ class ChatTemplate:
                         text = self.tokenizer.with_first_space(text, after_control=bool(pieces))
                     pieces.append((text, supervised))
         return pieces
-
-    def encode_pieces(self, chats: Sequence[list[Piece]]) -> list[Encoded]:
-        """Step 3, for many conversations at once. Text that recurs, such as a header, is encoded once."""
-        texts = list({piece: None for pieces in chats for piece, _ in pieces if isinstance(piece, str)})
-        ids_of = dict(zip(texts, self.tokenizer.encode_pieces(texts), strict=True))
-        results = []
-        for pieces in chats:
-            encoded = Encoded([], [])
-            for piece, supervised in pieces:
-                ids = ids_of[piece] if isinstance(piece, str) else [piece]
-                encoded.ids += ids
-                encoded.supervised += [supervised] * len(ids)
-            results.append(encoded)
-        return results
 
     def save(self, folder: Path) -> None:
         """Make this the template of `folder`, for us and for transformers. Call it after `Tokenizer.save`."""
@@ -129,7 +114,7 @@ class ChatTemplate:
         return spans
 
     def _find_answers(self, text: str) -> list[tuple[int, int]]:
-        """Where each answer starts and ends: after the last header before an end-of-turn token, and after that token."""
+        """Each answer's bounds: from the last header before an end-of-turn token to the end of that token."""
         bounds, turn_start = [], 0
         for stop in self._stop.finditer(text):
             found = [(text.rfind(header, turn_start, stop.start()), header) for header in self._headers]
@@ -192,8 +177,8 @@ class ChatTemplate:
 
     def _find_headers(self) -> list[str]:
         """The header is what a generation prompt adds, as far as a finished answer starts the same way."""
-        prompt = commonprefix([self._render([_USER], prompt=True), self._render([_USER, _ANSWER, _USER])])
-        if header := prompt[len(commonprefix([prompt, self._render([_USER])])) :].lstrip():
+        prompt = _shared_start(self._render([_USER], prompt=True), self._render([_USER, _ANSWER, _USER]))
+        if header := prompt[len(_shared_start(prompt, self._render([_USER]))) :].lstrip():
             return [header]
         # Llama 2 and Mistral add nothing: what closes a question, or a tool's result, opens the answer.
         after_question = self._stop.split(prompt.partition("USERTEXT")[2])[-1].lstrip()
@@ -201,6 +186,25 @@ class ChatTemplate:
             raise InputError(f"Nothing marks the start of an answer in {self.name}. {ADVICE}")
         after_result = self._probe(_USER, _CALL, _RESULT, prompt=True).partition("RESULTTEXT")[2]
         return [after_question, *(last for last in self._control.findall(after_result)[-1:] if last not in self._stops)]
+
+
+def _shared_start(one: str, other: str) -> str:
+    return one[: [*map(str.__eq__, one, other), False].index(False)]
+
+
+def encode_pieces(tokenizer: Tokenizer, chats: Sequence[list[Piece]]) -> list[Encoded]:
+    """Step 3, for many conversations at once. Text that recurs, such as a header, is encoded once."""
+    texts = list({piece: None for pieces in chats for piece, _ in pieces if isinstance(piece, str)})
+    ids_of = dict(zip(texts, tokenizer.encode_texts(texts), strict=True))
+    results = []
+    for pieces in chats:
+        encoded = Encoded([], [])
+        for piece, supervised in pieces:
+            ids = ids_of[piece] if isinstance(piece, str) else [piece]
+            encoded.ids += ids
+            encoded.supervised += [supervised] * len(ids)
+        results.append(encoded)
+    return results
 
 
 def load_chat_template(folders: Sequence[Path], tokenizer: Tokenizer, choice: str | None = None) -> ChatTemplate:

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ..errors import InputError, suggest
 from ..flags import flag
+
+Task = Literal["sft", "dpo", "pretrain"]
 
 DEFAULT_MAX_LEN = 4096
 COLUMNS = (

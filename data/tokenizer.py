@@ -60,7 +60,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text: no BOS, and no control id even if the text spells one."""
-        return self.encode_pieces([self.with_first_space(check_text(text, "the text"))])[0]
+        return self.encode_texts([self.with_first_space(check_text(text, "the text"))])[0]
 
     def encode_document(self, text: str) -> list[int]:
         """The ids of a raw prompt or a document: with BOS if, and only if, the model's own tokenizer adds it."""
@@ -74,9 +74,9 @@ class Tokenizer:
         wanted = rule == "always" or (rule == "if missing" and not text.startswith(" "))
         return " " + text if text and wanted else text
 
-    def encode_pieces(self, pieces: Sequence[str]) -> list[list[int]]:
-        """The ids of each piece of text exactly as it stands, in one call to the library."""
-        blocks = [list(in_blocks([piece])) for piece in pieces]
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text exactly as it stands, in one call to the library."""
+        blocks = [list(in_blocks([text])) for text in texts]
         encoded = map(self._without_controls, self._vocabulary.encode(list(chain.from_iterable(blocks))))
         return [next(encoded) if len(own) == 1 else list(chain(*islice(encoded, len(own)))) for own in blocks]
 

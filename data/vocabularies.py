@@ -56,7 +56,7 @@ def read_tokenizer_json(path: Path, settings: dict[str, Any]) -> Vocabulary:
         decode=lambda ids: library.decode(ids, skip_special_tokens=False),
         size=max([library.get_vocab_size(with_added_tokens=False), *(id + 1 for id in added)]),
         controls=controls,
-        leading_ids=probe.ids[: (probe.special_tokens_mask + [0]).index(0)],
+        leading_ids=probe.ids[: [*probe.special_tokens_mask, 0].index(0)],
         settings={"tokenizer_class": "PreTrainedTokenizerFast"},
     )
     _take_over_first_space(library, vocabulary, settings)

@@ -1,0 +1,109 @@
+"""What is learned from a conversation, a pair or a document, and how each is made to fit `max_len`."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+from .chat import ChatTemplate, Encoded, encode_pieces
+from .messages import Chat, Message
+from .shapes import Pair
+
+
+class Dropped(Exception):
+    """A well-formed row with nothing to learn. The argument is its event in `report.EVENTS`."""
+
+
+def select_answers(chat: Chat, last_only: bool, context: int = 0) -> Chat:
+    """The conversation up to its last answer to learn. Other answers, and the first `context` turns, get weight 0."""
+    answers = [
+        index
+        for index, message in enumerate(chat.messages)
+        if message["role"] == "assistant" and index >= context and message.get("weight", 1)
+    ]
+    learned = {index for index in (answers[-1:] if last_only else answers) if not _is_empty(chat.messages[index])}
+    if not learned:
+        raise Dropped("dropped_empty" if answers else "dropped_no_answer")
+    messages = [
+        message | {"weight": 0} if message["role"] == "assistant" and index not in learned else message
+        for index, message in enumerate(chat.messages[: max(learned) + 1])
+    ]
+    return Chat(messages, chat.tools)
+
+
+def select_pair(pair: Pair, last_only: bool) -> Pair:
+    """The prompt is the whole turns that both sides share. Only the answers after it are learned."""
+    chosen, rejected = pair.chosen.messages, pair.rejected.messages
+    if chosen == rejected:
+        raise Dropped("dropped_identical")
+    shared = _shared_turns(pair)
+    if shared in (len(chosen), len(rejected)):
+        raise Dropped("dropped_empty")
+    return Pair(select_answers(pair.chosen, last_only, shared), select_answers(pair.rejected, last_only, shared))
+
+
+def _is_empty(message: Message) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message)
+
+
+def _shared_turns(pair: Pair) -> int:
+    same = [ours == theirs for ours, theirs in zip(pair.chosen.messages, pair.rejected.messages, strict=False)]
+    return [*same, False].index(False)
+
+
+def answer_end(sequence: Encoded) -> int:
+    """The length up to the last supervised token. What follows it cannot change the loss."""
+    return len(sequence.ids) - sequence.supervised[::-1].index(True)
+
+
+def cut(sequence: Encoded, length: int) -> Encoded:
+    """At most `length` tokens. A cut answer gets no end-of-turn token, which would teach the model to stop midway."""
+    head = Encoded(sequence.ids[:length], sequence.supervised[:length])
+    if True not in head.supervised:
+        raise Dropped("dropped_too_long")
+    end = answer_end(head)
+    return Encoded(head.ids[:end], head.supervised[:end])
+
+
+def drop_oldest_turns(pair: Pair, template: ChatTemplate, max_len: int) -> list[Encoded] | None:
+    """Both sides, less the fewest oldest turns that make them fit, or else with only the last question.
+
+    The system turn stays. None if the prompt has no older turn to lose.
+    """
+    prompt = pair.chosen.messages[: _shared_turns(pair)]
+    questions = [index for index, message in enumerate(prompt) if message["role"] == "user"]
+    system = [message for message in prompt[:1] if message["role"] == "system"]
+    starts = [index for index in questions if index > len(system)]
+    if not starts:
+        return None
+
+    @cache
+    def encode_from(start: int) -> list[Encoded]:
+        sides = [Chat(system + side.messages[start:], side.tools) for side in (pair.chosen, pair.rejected)]
+        return encode_pieces(template.tokenizer, [template.to_pieces(side) for side in sides])
+
+    first_fit = bisect_left(starts, True, key=lambda start: max(map(answer_end, encode_from(start))) <= max_len)
+    return encode_from(starts[min(first_fit, len(starts) - 1)])
+
+
+def check_pair(chosen: Encoded, rejected: Encoded) -> None:
+    """A preference is between two different answers to the same prompt ids."""
+    if chosen.ids[: chosen.supervised.index(True)] != rejected.ids[: rejected.supervised.index(True)]:
+        raise Dropped("dropped_different_prompts")
+    if chosen.ids == rejected.ids:
+        raise Dropped("dropped_identical")
+
+
+def split_document(runs: Iterable[list[int]], max_len: int) -> Iterator[Encoded]:
+    """Windows over a document's ids. Each starts on the last token of the one before, which it does not predict.
+
+    So every token after the first is a target exactly once.
+    """
+    ids: list[int] = []
+    for run in runs:
+        ids, start = ids + run, 0
+        while len(ids) - start > max_len:
+            yield Encoded(ids[start : start + max_len], [False] + [True] * (max_len - 1))
+            start += max_len - 1
+        ids = ids[start:]
+    if len(ids) > 1:
+        yield Encoded(ids, [False] + [True] * (len(ids) - 1))

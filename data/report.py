@@ -1,0 +1,78 @@
+"""What became of every row. Nothing is cut or dropped without being counted here."""
+
+from dataclasses import dataclass, field
+
+from ..errors import InputError
+
+MAX_FAULTS = 10
+_MAX_PLACES = 3
+_MAX_NAMES = 12
+EVENTS = {
+    "cut": "cut at max_len",
+    "cut_oldest_turns": "lost their oldest turns to fit max_len",
+    "split": "longer than max_len, and split",
+    "trailing_turns_removed": "had turns after the last answer, which were left out",
+    "dropped_invalid": "dropped: malformed",
+    "dropped_no_answer": "dropped: no answer to learn",
+    "dropped_empty": "dropped: empty answer or text",
+    "dropped_too_long": "dropped: the prompt alone fills max_len",
+    "dropped_identical": "dropped: chosen and rejected are the same",
+    "dropped_different_prompts": "dropped: chosen and rejected answer different prompts",
+}
+
+
+@dataclass
+class Report:
+    max_len: int
+    rows: int = 0
+    events: dict[str, int] = field(default_factory=dict)
+    places: dict[str, list[str]] = field(default_factory=dict)  # the first few rows of each event
+    faults: list[str] = field(default_factory=list)
+    shapes: dict[str, int] = field(default_factory=dict)
+    unused_columns: list[str] = field(default_factory=list)
+
+    def note(self, event: str, where: str) -> None:
+        self.events[event] = self.events.get(event, 0) + 1
+        if self.events[event] <= _MAX_PLACES:
+            self.places.setdefault(event, []).append(where)
+
+    def note_fault(self, where: str, fault: str) -> None:
+        self.note("dropped_invalid", where)
+        if len(self.faults) < MAX_FAULTS:
+            self.faults.append(f"{where}: {fault}")
+
+    def note_shape(self, used: list[str], unused: list[str]) -> None:
+        shape = " + ".join(used)
+        self.shapes[shape] = self.shapes.get(shape, 0) + 1
+        if unused and len(self.unused_columns) < _MAX_NAMES:
+            self.unused_columns = list(dict.fromkeys(self.unused_columns + [name[:40] for name in unused]))[:_MAX_NAMES]
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            count = f"The first {MAX_FAULTS}" if len(self.faults) == MAX_FAULTS else len(self.faults)
+            listed = "".join(f"\n  {fault}" for fault in self.faults)
+            raise InputError(
+                f"{count} malformed {'rows' if self.faults[1:] else 'row'}:{listed}\n"
+                "Mend the file, or pass --skip_invalid_rows to go on without such rows."
+            )
+
+    def counts(self, kept: int) -> dict[str, int]:
+        dropped = sum(count for event, count in self.events.items() if event.startswith("dropped"))
+        return {"rows": self.rows, "kept": kept, "cut": 0, "dropped": dropped} | self.events
+
+    def summary(self, kept: int) -> str:
+        counts = self.counts(kept)
+        lines = [
+            f"{self.rows:,} rows: {kept:,} examples kept, {counts['cut']:,} cut, {counts['dropped']:,} dropped "
+            f"(max_len {self.max_len})"
+        ]
+        lines += [f"  shape: {shape} ({count:,})" for shape, count in self.shapes.items()]
+        if self.unused_columns:
+            lines.append(f"  columns not used: {', '.join(self.unused_columns)}")
+        for event, meaning in EVENTS.items():
+            if count := self.events.get(event):
+                more = ", ..." if count > _MAX_PLACES else ""
+                lines.append(f"  {count:,} {meaning}: {', '.join(self.places[event])}{more}")
+            if event == "dropped_invalid":
+                lines += [f"    {fault}" for fault in self.faults[:_MAX_PLACES]]
+        return "\n".join(lines)
