@@ -1,0 +1,69 @@
+"""What `generate` and `chat` share: the flags that load a model, and the printing of its answers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ..errors import notice, printable
+from ..flags import flag
+from ..generate.completion import Beam, Completion, FilterStep
+from ..generate.decoding import DecodingFlags
+
+if TYPE_CHECKING:
+    from ..generate import Generator
+
+Decode = Callable[[Sequence[int]], str]
+
+_CUT_SHORT = {"length": "max_new_tokens", "context": "the end of the model's context"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(DecodingFlags):
+    model_name_or_path: str = flag(help="A model folder, an adapter folder or a Hugging Face name.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
+        None, help="Default: bfloat16 where the hardware has it, else float32."
+    )
+    chat_template: str | None = flag(None, help="llama3, chatml, llama2 or a Jinja file. Default: the model's own.")
+    system: str | None = flag(None, help="A system message, for chats that have none.")
+
+    def load(self) -> "Generator":
+        from ..generate import Generator
+
+        return Generator.from_pretrained(self.model_name_or_path, self.dtype, chat_template=self.chat_template)
+
+    def opening(self) -> list[dict[str, str]]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
+
+
+def print_pieces(pieces: Iterator[str]) -> None:
+    for piece in pieces:
+        print(printable(piece), end="", flush=True)
+    print(flush=True)
+
+
+def report(completion: Completion, decode: Decode) -> None:
+    """On standard error: the steps that --explain recorded, and whether the answer was cut short."""
+    if completion.filter_steps:
+        for number, (step, token) in enumerate(zip(completion.filter_steps, completion.token_ids, strict=True), 1):
+            notice(_filter_table(number, step, token, decode))
+    for number, beams in enumerate(completion.beam_steps or [], 1):
+        notice(_beam_table(number, beams, decode))
+    if completion.finish_reason in _CUT_SHORT:
+        notice(f"[cut short after {len(completion.token_ids)} tokens by {_CUT_SHORT[completion.finish_reason]}]")
+
+
+def _filter_table(number: int, step: FilterStep, chosen: int, decode: Decode) -> str:
+    def line(label: str, cells: Sequence[object]) -> str:
+        columns = zip(step.probabilities, cells, strict=True)
+        return f"{label:24}" + "".join(f"{cell:>{max(len(stage), 7) + 2}}" for stage, cell in columns)
+
+    lines = [line(f"step {number}", list(step.probabilities))]
+    for token, *shares in zip(step.candidates, *step.probabilities.values(), strict=True):
+        label = f"{'>' if token == chosen else ' '} {decode([token])!r}"
+        lines.append(line(label, [f"{share:.4f}" if share else "-" for share in shares]))
+    return "\n".join([*lines, line("  tokens left", list(step.tokens_left.values())), ""])
+
+
+def _beam_table(number: int, beams: list[Beam], decode: Decode) -> str:
+    lines = [f"{beam.logprob:9.3f}  {decode(beam.token_ids)!r}{'  finished' * beam.finished}" for beam in beams]
+    return "\n".join([f"step {number}: log-probability and text of each beam", *lines, ""])
