@@ -127,8 +127,8 @@ class _Encoder:
         if isinstance(record, Document):
             return _Pending(where, record, [])
         assert self.template is not None, "conversations need a chat template"
-        select = select_pair if isinstance(record, Pair) else select_answers
-        selected = select(record, self.options.last_answer_only)  # type: ignore[operator]
+        last_only = self.options.last_answer_only
+        selected = select_pair(record, last_only) if isinstance(record, Pair) else select_answers(record, last_only)
         sequences = [self.template.to_pieces(chat) for chat in _chats(selected)]
         if any(len(a.messages) < len(b.messages) for a, b in zip(_chats(selected), _chats(record), strict=True)):
             self.report.note("trailing_turns_removed", where)

@@ -29,7 +29,7 @@ def find_source(folders: Sequence[Path], tokenizer: Tokenizer, choice: str | Non
     if choice is None:
         for folder in folders:
             if source := _own_source(folder):
-                return f"the chat template of {folder}", source
+                return "the model's chat template", source
         choice = next((name for name, needed in BUILT_INS.items() if needed <= tokenizer.controls.keys()), None)
         if choice is None:
             raise InputError(f"This model has no chat template, and its special tokens imply none. {ADVICE}")

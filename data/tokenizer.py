@@ -107,13 +107,19 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         """Write files from which both `load_tokenizer` and transformers get these same ids."""
         folder.mkdir(parents=True, exist_ok=True)
-        if self._path.suffix == ".model" and is_tiktoken(self._path):
+        from_tiktoken = self._path.suffix == ".model" and is_tiktoken(self._path)
+        if from_tiktoken:
             controls = [self.control_texts[id] for id in sorted(self.control_ids)]
             (folder / "tokenizer.json").write_text(tiktoken_as_json(self._path, controls), encoding="utf-8")
         else:
             (folder / self._path.name).write_bytes(self._path.read_bytes())
-        # auto_map names code that is not copied along.
-        write_settings(folder, {key: value for key, value in self.settings.items() if key != "auto_map"})
+        # The generic class follows tokenizer.json to the letter. Others rebuild parts of it, and SmolLM2's then
+        # groups spaces before a digit differently. Only LlamaTokenizer knows SentencePiece's `legacy` setting.
+        generic = from_tiktoken or (self._path.suffix == ".json" and self._vocabulary.first_space != "always")
+        settings = {"model_input_names": ["input_ids", "attention_mask"]} | self.settings
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast" if generic else "LlamaTokenizer"
+        settings.pop("auto_map", None)  # it names code that is not copied along
+        write_settings(folder, settings)
 
 
 def load_tokenizer(folders: Sequence[Path]) -> Tokenizer:

@@ -20,6 +20,8 @@ LLAMA3_CONTROLS = [
         *("image", *(f"reserved_special_token_{number}" for number in range(2, 246))),
     )
 ]
+# The protobuf for `normalizer_spec { add_dummy_prefix: false }`. Put after a model, it overrides that one setting.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
 @dataclass(kw_only=True)
@@ -57,7 +59,7 @@ def read_tokenizer_json(path: Path, settings: dict[str, Any]) -> Vocabulary:
         size=max([library.get_vocab_size(with_added_tokens=False), *(id + 1 for id in added)]),
         controls=controls,
         leading_ids=probe.ids[: [*probe.special_tokens_mask, 0].index(0)],
-        settings={"tokenizer_class": "PreTrainedTokenizerFast"},
+        settings={},
     )
     _take_over_first_space(library, vocabulary, settings)
     return vocabulary
@@ -89,9 +91,10 @@ def _take_over_first_space(library: Any, vocabulary: Vocabulary, settings: dict[
 def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Vocabulary:
     import sentencepiece
 
-    library = sentencepiece.SentencePieceProcessor(model_file=str(path))
-    adds_space = library.normalize("a") != "a" and settings.get("add_prefix_space") is not False
-    library.override_normalizer_spec(add_dummy_prefix=False)
+    model = path.read_bytes()
+    as_shipped = sentencepiece.SentencePieceProcessor(model_proto=model)
+    library = sentencepiece.SentencePieceProcessor(model_proto=model + _NO_DUMMY_PREFIX)
+    adds_space = as_shipped.encode("a") != library.encode("a") and settings.get("add_prefix_space") is not False
     control_ids = [id for id in range(len(library)) if library.is_control(id) or library.is_unknown(id)]
     named = {"bos_token": library.bos_id(), "eos_token": library.eos_id(), "unk_token": library.unk_id()}
     adds_bos = library.bos_id() >= 0 and settings.get("add_bos_token", True)
@@ -101,7 +104,7 @@ def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Vocabulary:
         size=len(library),
         controls={library.id_to_piece(id): id for id in control_ids},
         leading_ids=[library.bos_id()] if adds_bos else [],
-        settings={"tokenizer_class": "LlamaTokenizer", "add_bos_token": adds_bos, "legacy": False}
+        settings={"add_bos_token": adds_bos, "legacy": False}
         | {name: library.id_to_piece(id) for name, id in named.items() if id >= 0},
         first_space="always" if adds_space else "never",
         space_after_control=adds_space and bool(settings.get("legacy")),
@@ -130,11 +133,7 @@ def read_tiktoken(path: Path) -> Vocabulary:
         size=len(ranks) + len(LLAMA3_CONTROLS),
         controls={text: id for id, text in enumerate(LLAMA3_CONTROLS, len(ranks))},
         leading_ids=[len(ranks)],
-        settings={
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": LLAMA3_CONTROLS[0],
-            "eos_token": LLAMA3_CONTROLS[1],
-        },
+        settings={"bos_token": LLAMA3_CONTROLS[0], "eos_token": LLAMA3_CONTROLS[1]},
     )
 
 
