@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from ..data.options import DataOptions, Task
+from ..data.options import DataOptions
 from ..errors import InputError, notice, printable, read_json
 from ..flags import flag, parse_flags
 from ..model.hub import find_settings
@@ -30,7 +30,7 @@ class InspectArguments(DataOptions):
 
     model_name_or_path: str = flag(help="A model folder or a Hugging Face name.")
     train_data_path: Sequence[str] = flag(help="Data files or folders.")
-    task: Task | None = flag(None, help="Default: the one that the first row suits.")
+    task: Literal["sft", "dpo", "pretrain"] | None = flag(None, help="Default: the one that the first row suits.")
     samples: int = flag(3, help="How many examples to show.")
     json: bool = flag(False, help="Print every kept example as a line of JSON.")
 

@@ -1,8 +1,9 @@
 """From files to examples: read a row, know its shape, choose what is learned, encode in batches, fit `max_len`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
+from io import StringIO
 from itertools import chain, islice
 from pathlib import Path
 
@@ -25,13 +26,10 @@ from .messages import Chat
 from .options import DataOptions, Task
 from .report import MAX_FAULTS, Report
 from .shapes import Document, Fields, Pair, parse_row
-from .tokenizer import Tokenizer, in_blocks
+from .tokenizer import Tokenizer, in_batches, in_blocks
 
 __all__ = ["Examples", "Task", "guess_task", "prepare_examples"]
 
-# Enough text for the tokenizer's threads, and little enough that its working memory stays a small constant.
-_BATCH_CHARACTERS = 250_000
-_BLOCKS_AT_ONCE = 10
 _TASKS: dict[type, tuple[Task, str]] = {
     Chat: ("sft", "a conversation"),
     Pair: ("dpo", "a preference pair"),
@@ -60,9 +58,13 @@ def prepare_examples(
 def guess_task(paths: Sequence[str | Path], options: DataOptions) -> Task:
     """The task that the first well-formed row suits."""
     names = options.column_names()
-    for row in islice((row for file in find_files(paths) for row in read_rows(file, names)), 1000):
-        with suppress(InputError):
-            return _TASKS[type(parse_row(Fields(row.value, names)))][0]
+    with redirect_stderr(StringIO()):  # any notice comes again when the files are read in earnest
+        files = find_files(paths)
+        if not all(file.is_file() for file in files):
+            raise InputError("A pipe can be read only once, so pass --task.")
+        for row in islice((row for file in files for row in read_rows(file, names)), 1000):
+            with suppress(InputError):
+                return _TASKS[type(parse_row(Fields(row.value, names)))][0]
     return "sft"
 
 
@@ -72,7 +74,10 @@ class _Pending:
 
     where: str
     record: Chat | Pair | Document
-    sequences: list[list[Piece]]
+    sequences: list[list[Piece]]  # none for a text file, which is encoded as it is read
+
+    def characters(self) -> int:
+        return sum(len(piece) for pieces in self.sequences for piece, _ in pieces if isinstance(piece, str))
 
 
 @dataclass
@@ -85,15 +90,17 @@ class _Encoder:
 
     def encode(self, rows: Iterable[Row]) -> Iterator[list[Encoded]]:
         """The sequences of each example, in the order of the rows."""
-        batch: list[_Pending] = []
-        size = 0
-        for pending in self._parse(rows):
-            batch.append(pending)
-            size += sum(len(piece) for pieces in pending.sequences for piece, _ in pieces if isinstance(piece, str))
-            if size > _BATCH_CHARACTERS or isinstance(pending.record, Document):
-                yield from self._encode_batch(batch)
-                batch, size = [], 0
-        yield from self._encode_batch(batch)
+        for batch in in_batches(self._parse(rows), _Pending.characters):
+            encoded = iter(encode_pieces(self.tokenizer, [pieces for row in batch for pieces in row.sequences]))
+            for row in batch:
+                sequences = list(islice(encoded, len(row.sequences)))
+                try:
+                    if isinstance(row.record, Document):
+                        yield from self._split(row.where, row.record, sequences)
+                    else:
+                        yield self._fit(row.where, row.record, sequences)
+                except Dropped as reason:
+                    self.report.note(reason.args[0], row.where)
 
     def _parse(self, rows: Iterable[Row]) -> Iterator[_Pending]:
         report, names, strict = self.report, self.options.column_names(), not self.options.skip_invalid_rows
@@ -112,6 +119,8 @@ class _Encoder:
                     raise InputError(f"{row.where}: {error}") from None
                 report.note_fault(row.where, str(error))
             except InputError as error:
+                if isinstance(row.value, Path):  # a whole text file cannot be skipped as one bad row
+                    raise
                 report.note_fault(row.where, str(error))
                 if strict and len(report.faults) == MAX_FAULTS:
                     break
@@ -125,7 +134,12 @@ class _Encoder:
             raise _WrongTask(f"this is {kind}, which train/{task}.py (llamaloop {task}) takes, not {self.task}.")
         self.report.note_shape(fields.used, fields.unused())
         if isinstance(record, Document):
-            return _Pending(where, record, [])
+            if not any(part.strip() for part in record.parts()):
+                raise Dropped("dropped_empty")
+            text = record.source
+            return _Pending(
+                where, record, [[(self.tokenizer.with_first_space(text), True)]] if isinstance(text, str) else []
+            )
         assert self.template is not None, "conversations need a chat template"
         last_only = self.options.last_answer_only
         selected = select_pair(record, last_only) if isinstance(record, Pair) else select_answers(record, last_only)
@@ -133,18 +147,6 @@ class _Encoder:
         if any(len(a.messages) < len(b.messages) for a, b in zip(_chats(selected), _chats(record), strict=True)):
             self.report.note("trailing_turns_removed", where)
         return _Pending(where, selected, sequences)
-
-    def _encode_batch(self, batch: list[_Pending]) -> Iterator[list[Encoded]]:
-        encoded = iter(encode_pieces(self.tokenizer, [pieces for pending in batch for pieces in pending.sequences]))
-        for pending in batch:
-            sequences = list(islice(encoded, len(pending.sequences)))
-            try:
-                if isinstance(pending.record, Document):
-                    yield from self._split(pending.where, pending.record)
-                else:
-                    yield self._fit(pending.where, pending.record, sequences)
-            except Dropped as reason:
-                self.report.note(reason.args[0], pending.where)
 
     def _fit(self, where: str, record: Chat | Pair, sequences: list[Encoded]) -> list[Encoded]:
         max_len = self.report.max_len
@@ -163,27 +165,26 @@ class _Encoder:
             self.report.note("cut_oldest_turns", where)
         return sequences
 
-    def _split(self, where: str, document: Document) -> Iterator[list[Encoded]]:
-        for index, window in enumerate(split_document(self._document_ids(document), self.report.max_len)):
+    def _split(self, where: str, document: Document, encoded: list[Encoded]) -> Iterator[list[Encoded]]:
+        tokenizer = self.tokenizer
+        body = [encoded[0].ids] if encoded else self._encode_file(document)
+        runs = chain([tokenizer.leading_ids], body, [] if tokenizer.eos_id is None else [[tokenizer.eos_id]])
+        index = -1
+        for index, window in enumerate(split_document(runs, self.report.max_len)):
             if index == 1:
                 self.report.note("split", where)
             yield [window]
-
-    def _document_ids(self, document: Document) -> Iterator[list[int]]:
-        tokenizer = self.tokenizer
-        blocks = in_blocks(document.parts)
-        first, second = next(blocks), list(islice(blocks, 1))
-        if not first.strip() and not second:
+        if index < 0:  # one token, with no BOS before it and no EOS after it
             raise Dropped("dropped_empty")
-        yield tokenizer.leading_ids
-        blocks = chain([tokenizer.with_first_space(first)], second, blocks)
-        while some := list(islice(blocks, _BLOCKS_AT_ONCE)):
-            yield from tokenizer.encode_texts(some)
-        yield [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+
+    def _encode_file(self, document: Document) -> Iterator[list[int]]:
+        blocks = in_blocks(document.parts())
+        for batch in in_batches(chain([self.tokenizer.with_first_space(next(blocks))], blocks), len):
+            yield from self.tokenizer.encode_texts(batch)
 
 
 class _WrongTask(Exception):
-    pass
+    """Said once, and not for each of ten rows."""
 
 
 def _chats(record: Chat | Pair) -> list[Chat]:

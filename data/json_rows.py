@@ -19,11 +19,11 @@ def read_json_rows(path: Path) -> Iterator[Row]:
     parts, number = read_text(path), 1
     while (first := next(parts, "")).isspace():
         number += first.endswith("\n")
-    if first.lstrip().startswith("[") or first.rstrip().endswith(("{", "[", ",")):
+    if first.lstrip().startswith("[") or first.rstrip().endswith(("{", "[")):
         yield from _read_json_values(path, chain([first], parts), number)
         return
     for number, line in whole_lines(path, chain([first], parts), number):  # noqa: B020
-        if line := line.lstrip("\ufeff").strip():  # `cat` leaves each file's byte-order mark in place
+        if line := line.lstrip("\ufeff").strip().removesuffix(","):  # `cat` leaves each file's byte-order mark in place
             where = f"{path} line {number}"
             try:
                 yield _json_row(where, _JSON.decode(line), line)

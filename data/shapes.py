@@ -34,7 +34,11 @@ class Pair:
 
 @dataclass
 class Document:
-    parts: Iterable[str]  # a text file is never held whole
+    source: str | Path
+
+    def parts(self) -> Iterable[str]:
+        """The text, in parts: a file is never held whole."""
+        return read_text(self.source) if isinstance(self.source, Path) else [self.source]
 
 
 class Fields:
@@ -74,7 +78,7 @@ def parse_row(fields: Fields, prefer_text: bool = False) -> Chat | Pair | Docume
             return _parse_pair(fields)
     if fields.find("text") and (prefer_text or not fields.filled(*_ANSWER_KEYS)):
         text = fields.take("text")
-        return Document(read_text(text) if isinstance(text, Path) else [parse_text(text, "text")])
+        return Document(text if isinstance(text, Path) else parse_text(text, "text"))
     if question := fields.find(*_QUESTION_KEYS):
         answer = {"prompt": "completion or response", "question": "answer"}.get(question, "output")
         raise InputError(f"{answer} is missing; {describe_keys(fields)}")

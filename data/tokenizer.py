@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import InputError, read_json
 from .vocabularies import (
@@ -14,8 +14,9 @@ from .vocabularies import (
     read_sentencepiece,
     read_tiktoken,
     read_tokenizer_json,
-    tiktoken_as_json,
 )
+
+Item = TypeVar("Item")
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model")
@@ -23,6 +24,7 @@ _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 # The libraries need far more memory than the text they are given, and tiktoken overflows on very long words.
 _BLOCK_CHARACTERS = 25_000
+_BATCH_CHARACTERS = 500_000
 # The last place that no token spans: before a lone space between words, or after a lone newline.
 _LAST_SAFE_CUT = re.compile(r".*(?:\w(?= \w)|\S\n(?=\S))", re.DOTALL)
 
@@ -75,9 +77,10 @@ class Tokenizer:
         return " " + text if text and wanted else text
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text exactly as it stands, in one call to the library."""
+        """The ids of each text exactly as it stands. The library gets many at a time."""
         blocks = [list(in_blocks([text])) for text in texts]
-        encoded = map(self._without_controls, self._vocabulary.encode(list(chain.from_iterable(blocks))))
+        calls = map(self._vocabulary.encode, in_batches(chain.from_iterable(blocks), len))
+        encoded = map(self._without_controls, chain.from_iterable(calls))
         return [next(encoded) if len(own) == 1 else list(chain(*islice(encoded, len(own)))) for own in blocks]
 
     def _without_controls(self, ids: list[int]) -> list[int]:
@@ -106,18 +109,22 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write files from which both `load_tokenizer` and transformers get these same ids."""
+        from .convert import sentencepiece_as_json, tiktoken_as_json
+
         folder.mkdir(parents=True, exist_ok=True)
-        from_tiktoken = self._path.suffix == ".model" and is_tiktoken(self._path)
-        if from_tiktoken:
-            controls = [self.control_texts[id] for id in sorted(self.control_ids)]
-            (folder / "tokenizer.json").write_text(tiktoken_as_json(self._path, controls), encoding="utf-8")
+        path, first_space = self._path, self._vocabulary.first_space == "always"
+        if path.suffix == ".json":
+            content = path.read_text(encoding="utf-8")
+        elif is_tiktoken(path):
+            content = tiktoken_as_json(path, self.control_texts, self.leading_ids)
         else:
-            (folder / self._path.name).write_bytes(self._path.read_bytes())
+            content = sentencepiece_as_json(path, self.control_texts, self.leading_ids, first_space)
+            (folder / path.name).write_bytes(path.read_bytes())  # llama.cpp's converter looks for it
+        (folder / "tokenizer.json").write_text(content, encoding="utf-8")
         # The generic class follows tokenizer.json to the letter. Others rebuild parts of it, and SmolLM2's then
         # groups spaces before a digit differently. Only LlamaTokenizer knows SentencePiece's `legacy` setting.
-        generic = from_tiktoken or (self._path.suffix == ".json" and self._vocabulary.first_space != "always")
         settings = {"model_input_names": ["input_ids", "attention_mask"]} | self.settings
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast" if generic else "LlamaTokenizer"
+        settings["tokenizer_class"] = "LlamaTokenizer" if first_space else "PreTrainedTokenizerFast"
         settings.pop("auto_map", None)  # it names code that is not copied along
         write_settings(folder, settings)
 
@@ -169,3 +176,14 @@ def in_blocks(parts: Iterable[str]) -> Iterator[str]:
             start = end
         text = text[start:]
     yield text
+
+
+def in_batches(items: Iterable[Item], characters: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Enough text at a time to keep the library's threads busy, and little enough that memory stays a constant."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + characters(item) + 20) > _BATCH_CHARACTERS:  # an empty text costs something too
+            yield batch
+            batch, size = [], 0
+    yield batch

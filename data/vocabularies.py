@@ -67,7 +67,7 @@ def read_tokenizer_json(path: Path, settings: dict[str, Any]) -> Vocabulary:
 
 def _take_over_first_space(library: Any, vocabulary: Vocabulary, settings: dict[str, Any]) -> None:
     """Stop the library from adding and removing a first space: it cannot know which pieces of a chat start a text."""
-    from tokenizers import decoders, normalizers
+    from tokenizers import normalizers
 
     def state(step: Any) -> str:
         return "" if step is None else str(step.__getstate__().decode())
@@ -85,7 +85,13 @@ def _take_over_first_space(library: Any, vocabulary: Vocabulary, settings: dict[
         splitter.__setstate__(state(splitter).replace('"add_prefix_space":true', '"add_prefix_space":false').encode())
         library.pre_tokenizer = splitter
     if "▁" in state(library.decoder):
-        library.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+        library.decoder = sentencepiece_decoder()
+
+
+def sentencepiece_decoder() -> Any:
+    from tokenizers import decoders
+
+    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
 
 
 def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Vocabulary:
@@ -117,7 +123,7 @@ def is_tiktoken(path: Path) -> bool:
         return re.fullmatch(rb"[A-Za-z0-9+/=]+ \d+\s*", file.readline(100)) is not None
 
 
-def _read_ranks(path: Path) -> dict[bytes, int]:
+def read_ranks(path: Path) -> dict[bytes, int]:
     words = path.read_bytes().split()
     return dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
 
@@ -125,7 +131,7 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
 def read_tiktoken(path: Path) -> Vocabulary:
     import tiktoken
 
-    ranks = _read_ranks(path)
+    ranks = read_ranks(path)
     library = tiktoken.Encoding(path.name, pat_str=LLAMA3_PATTERN, mergeable_ranks=ranks, special_tokens={})
     return Vocabulary(
         encode=lambda texts: [library.encode_ordinary(text) for text in texts],
@@ -135,32 +141,3 @@ def read_tiktoken(path: Path) -> Vocabulary:
         leading_ids=[len(ranks)],
         settings={"bos_token": LLAMA3_CONTROLS[0], "eos_token": LLAMA3_CONTROLS[1]},
     )
-
-
-def tiktoken_as_json(path: Path, controls: list[str]) -> str:
-    """Meta's file as a tokenizer.json, the only form of it that transformers loads unaided."""
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-
-    # Byte-level BPE spells each byte as a visible character: itself if it is one, else the next one from U+0100.
-    invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    spelling = {byte: 0x100 + index for index, byte in enumerate(invisible)}
-    ranks = {token.decode("latin-1").translate(spelling): rank for token, rank in _read_ranks(path).items()}
-    # tiktoken joins whichever two neighbours make the token of lowest rank.
-    merges = sorted(
-        (rank, ranks[token[:cut]], token[:cut], token[cut:])
-        for token, rank in ranks.items()
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    )
-    library = Tokenizer(models.BPE(ranks, [merge[2:] for merge in merges], ignore_merges=True))
-    library.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    library.decoder = decoders.ByteLevel()
-    library.add_special_tokens(controls)
-    bos = controls[0]
-    library.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, len(ranks))])
-    return str(library.to_str())

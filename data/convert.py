@@ -1,0 +1,55 @@
+"""Meta's two tokenizer.model formats as tokenizer.json, so that transformers gets the same ids from an export."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from .vocabularies import LLAMA3_PATTERN, read_ranks, sentencepiece_decoder
+
+
+def tiktoken_as_json(path: Path, controls: Mapping[int, str], leading_ids: list[int]) -> str:
+    # Byte-level BPE spells each byte as a visible character: itself if it is one, else the next one from U+0100.
+    invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    spelling = {byte: 0x100 + index for index, byte in enumerate(invisible)}
+    ranks = {token.decode("latin-1").translate(spelling): rank for token, rank in read_ranks(path).items()}
+    library = Tokenizer(models.BPE(ranks, _merges(ranks), ignore_merges=True))
+    words = pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated")
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    library.pre_tokenizer = pre_tokenizers.Sequence([words, spell])
+    library.decoder = decoders.ByteLevel()
+    return _with_controls(library, controls, leading_ids)
+
+
+def sentencepiece_as_json(path: Path, controls: Mapping[int, str], leading_ids: list[int], first_space: bool) -> str:
+    """Left to itself, transformers orders the merges by id and not by score, which splits indented text otherwise."""
+    import sentencepiece
+
+    source = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+    ids = {source.id_to_piece(id): id for id in range(len(source))}
+    ranks = {piece: -source.get_score(id) for piece, id in ids.items() if not (id in controls or source.is_byte(id))}
+    unknown = source.id_to_piece(source.unk_id())
+    library = Tokenizer(models.BPE(ids, _merges(ranks), unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    library.normalizer = normalizers.Sequence(steps if first_space else steps[1:])
+    library.decoder = sentencepiece_decoder()
+    return _with_controls(library, controls, leading_ids)
+
+
+def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Both libraries join the two neighbours that make the token of lowest rank, and on a tie the leftmost."""
+    merges = sorted(
+        (rank, -cut, token[:cut], token[cut:])
+        for token, rank in ranks.items()
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    )
+    return [merge[2:] for merge in merges]
+
+
+def _with_controls(library: Any, controls: Mapping[int, str], leading_ids: list[int]) -> str:
+    library.add_special_tokens([controls[id] for id in sorted(controls)])
+    leading = [(controls[id], id) for id in leading_ids]
+    library.post_processor = processors.TemplateProcessing([*dict(leading), "$A"], special_tokens=leading)
+    return str(library.to_str())
