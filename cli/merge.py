@@ -1,0 +1,24 @@
+"""`llamaloop merge`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import notice
+from ..flags import flag, parse_flags
+
+
+@dataclass(kw_only=True)
+class MergeArguments:
+    """Fold a LoRA or QLoRA adapter into its base model, in fp32, and write a plain Hugging Face folder."""
+
+    model_name_or_path: str = flag(help="The adapter: a folder, a checkpoint or a Hugging Face name.")
+    output_dir: Path = flag(help="A new or empty folder.")
+
+
+def main(argv: Sequence[str]) -> None:
+    args = parse_flags(MergeArguments, argv, "llamaloop merge")
+    from ..train.export import merge_adapter  # after parsing, since it brings in torch
+
+    merge_adapter(args.model_name_or_path, args.output_dir.expanduser())
+    notice(f"Wrote the merged model to {args.output_dir}.")

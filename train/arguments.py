@@ -1,0 +1,203 @@
+"""The flags of the training scripts. Nothing heavy is imported here, so --help and typos answer at once."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from ..data.options import DataOptions
+from ..errors import InputError
+from ..flags import flag
+
+Interval = Literal["no", "steps", "epoch"]
+Decay = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_min_lr"]
+PreferenceLoss = Literal["sigmoid", "ipo", "hinge", "simpo", "orpo"]
+
+
+@dataclass(kw_only=True)
+class TrainingArguments(DataOptions):
+    task: ClassVar[Literal["sft", "dpo", "pretrain"]]
+    default_rates: ClassVar[tuple[float, float]]  # for all weights, and for an adapter
+
+    model_name_or_path: str = flag(help="A model, adapter or checkpoint folder, or a Hugging Face name.")
+    train_data_path: Sequence[str] = flag(help="One or more data files or folders.")
+    output_dir: Path = flag(help="Where the model, the checkpoints and the metrics go.")
+    eval_data_path: Sequence[str] = flag((), help="Files or folders to evaluate on.")
+    test_size: float | None = flag(None, help="Hold out this fraction, or this count, of the examples for evaluation.")
+    seed: int = flag(42, help="Fixes the held-out split, the order of examples, new weights and dropout.")
+
+    num_train_epochs: float = flag(3.0, help="Passes over the data.")
+    max_steps: int = flag(-1, help="If positive, the number of updates, in place of --num_train_epochs.")
+    per_device_train_batch_size: int = flag(8, help="Examples in a micro-batch, on average.")
+    per_device_eval_batch_size: int = flag(8, help="The same for evaluation.")
+    gradient_accumulation_steps: int = flag(1, help="Micro-batches that each rank adds up for one update.")
+    micro_batch_tokens: int | None = flag(
+        None, help="Split micro-batches that average more tokens than this. Default: 2048 on a CPU, else 16384."
+    )
+
+    learning_rate: float | None = flag(
+        None, help="The peak rate. Default, full and with LoRA: SFT 2e-5, 2e-4; DPO 1e-6, 1e-5; pretraining 1e-4, 2e-4."
+    )
+    lr_scheduler_type: Decay = flag("linear", help="How the rate falls after warm-up.")
+    min_lr_rate: float = flag(0.1, help="The last rate of cosine_with_min_lr, as a share of the peak.")
+    warmup_steps: int = flag(0, help="Updates over which the rate rises from zero.")
+    warmup_ratio: float = flag(0.0, help="The same as a share of all updates, if --warmup_steps is 0.")
+    weight_decay: float = flag(0.0, help="AdamW's decay. Norms and biases get none.")
+    adam_beta1: float = flag(0.9, help="Decay of Adam's mean gradient.")
+    adam_beta2: float = flag(0.999, help="Decay of Adam's mean squared gradient.")
+    adam_epsilon: float = flag(1e-8, help="Added to Adam's denominator.")
+    max_grad_norm: float = flag(1.0, help="Clip the gradient to this norm; 0 turns clipping off.")
+
+    deepspeed: str = flag("zero2", help="zero0, zero1, zero2, zero2_offload, zero3, zero3_offload, or a config file.")
+    bf16: bool | None = flag(None, help="bf16 with fp32 master weights. Default: on where the hardware has bf16.")
+    fp16: bool = flag(False, help="fp16 with fp32 master weights and dynamic loss scaling.")
+    gradient_checkpointing: bool = flag(False, help="Compute each layer again in the backward pass, to save memory.")
+    local_rank: int = flag(-1, help="Added by the deepspeed launcher.")
+
+    train_mode: Literal["full", "lora", "qlora"] = flag("full", help="All weights, an adapter, or one on a 4-bit base.")
+    lora_rank: int | None = flag(None, help="Rank of the adapter. Default: 16.")
+    lora_alpha: float | None = flag(
+        None, help="The adapter's output is scaled by alpha / rank. Default: twice the rank."
+    )
+    lora_dropout: float | None = flag(None, help="Dropout on the adapter's input. Default: 0.")
+    lora_target_modules: Sequence[str] = flag(
+        (), help="Such as q_proj v_proj. Default: each linear layer but the head."
+    )
+
+    do_eval: bool | None = flag(None, help="Evaluate. Default: whenever there is data to evaluate on.")
+    eval_strategy: Interval | None = flag(
+        None, help="When to evaluate besides at the end. Default: by --eval_steps.", alias="evaluation_strategy"
+    )
+    eval_steps: int | None = flag(None, help="Updates between evaluations.")
+    load_best_model_at_end: bool = flag(False, help="Export the checkpoint that evaluated best, not the last.")
+    metric_for_best_model: Literal["loss", "accuracy", "eval_loss", "eval_accuracy"] = flag(
+        "loss", help="What is best."
+    )
+
+    overwrite_output_dir: bool = flag(False, help="Replace an earlier run in --output_dir.")
+    save_strategy: Interval = flag("steps", help="When to write a checkpoint. Unless no, the last step gets one too.")
+    save_steps: int = flag(500, help="Updates between checkpoints.")
+    save_total_limit: int | None = flag(None, help="Keep this many of the newest checkpoints, and the best one.")
+    resume_from_checkpoint: str | None = flag(
+        None, help="True for the newest sound checkpoint, auto for the same or else a fresh start, or a path."
+    )
+
+    logging_steps: int = flag(10, help="Updates between rows of metrics.jsonl.")
+    logging_dir: Path | None = flag(None, help="Where wandb keeps its files. Default: --output_dir.")
+    report_to: Literal["none", "wandb"] = flag("none", help="Where else to send the metrics.")
+    run_name: str | None = flag(None, help="The run's name in wandb. Default: that of --output_dir.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.output_dir = Path(self.output_dir).expanduser()
+        if self.learning_rate is None:
+            self.learning_rate = self.default_rates[self.train_mode != "full"]
+        if self.eval_strategy is None:
+            self.eval_strategy = "steps" if self.eval_steps else "no"
+        if (self.resume_from_checkpoint or "").lower() in ("false", "none"):
+            self.resume_from_checkpoint = None
+
+        self.require(
+            "above 0",
+            lambda value: value > 0,
+            "test_size num_train_epochs per_device_train_batch_size per_device_eval_batch_size micro_batch_tokens "
+            "gradient_accumulation_steps adam_epsilon lora_rank lora_alpha eval_steps save_steps save_total_limit "
+            "logging_steps",
+        )
+        self.require("0 or more", lambda value: value >= 0, "learning_rate warmup_steps weight_decay max_grad_norm")
+        self.require("from 0 to 1", lambda value: 0 <= value <= 1, "min_lr_rate warmup_ratio")
+        self.require("from 0 to below 1", lambda value: 0 <= value < 1, "adam_beta1 adam_beta2 lora_dropout")
+        self.require("from 0 to below 2^32", lambda value: 0 <= value < 2**32, "seed")
+        self.require("a fraction below 1 or a whole count", lambda value: value < 1 or value % 1 == 0, "test_size")
+        self.require("positive, or -1 to go by epochs", lambda value: value > 0 or value == -1, "max_steps")
+
+        wants_evaluation = self.do_eval or self.eval_strategy != "no" or self.load_best_model_at_end
+        lora_flags = (self.lora_rank, self.lora_alpha, self.lora_dropout, self.lora_target_modules)
+        self.refuse(self.bf16 and self.fp16, "Choose one of --bf16 and --fp16.")
+        self.refuse(self.test_size and self.eval_data_path, "Choose one of --test_size and --eval_data_path.")
+        self.refuse(
+            wants_evaluation and not self.evaluates,
+            "The evaluation flags need --test_size or --eval_data_path, and no --do_eval False.",
+        )
+        self.refuse(
+            any(lora_flags) and self.train_mode == "full", "The --lora_… flags need --train_mode lora or qlora."
+        )
+        self.refuse(
+            self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio),
+            "--lr_scheduler_type constant has no warm-up. Use constant_with_warmup.",
+        )
+
+    @property
+    def evaluates(self) -> bool:
+        return self.do_eval is not False and bool(self.test_size or self.eval_data_path)
+
+    def require(self, wording: str, holds: Callable[[float], bool], names: str) -> None:
+        for name in names.split():
+            value = getattr(self, name)
+            if value is not None and not (math.isfinite(value) and holds(value)):
+                raise InputError(f"--{name} must be {wording}, not {value}.")
+
+    @staticmethod
+    def refuse(condition: object, message: str) -> None:
+        if condition:
+            raise InputError(message)
+
+
+@dataclass(kw_only=True)
+class SFTArguments(TrainingArguments):
+    """Fine-tune a model on conversations."""
+
+    task = "sft"
+    default_rates = (2e-5, 2e-4)
+
+
+@dataclass(kw_only=True)
+class PretrainArguments(TrainingArguments):
+    """Train a model on plain text."""
+
+    task = "pretrain"
+    default_rates = (1e-4, 2e-4)
+
+    from_scratch: bool = flag(False, help="Start from random weights. The model's folder needs only config.json.")
+    tokenizer_name_or_path: str | None = flag(None, help="Take the tokenizer from here, not from the model.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse(self.from_scratch and self.train_mode != "full", "--from_scratch needs --train_mode full.")
+        self.refuse(self.chat_template, "Pretraining reads plain text, so --chat_template has no use.")
+
+
+@dataclass(kw_only=True)
+class DPOArguments(TrainingArguments):
+    """Train a model on preference pairs."""
+
+    task = "dpo"
+    default_rates = (1e-6, 1e-5)
+
+    loss_type: PreferenceLoss = flag("sigmoid", help="The preference loss. simpo and orpo need no reference.")
+    beta: float | None = flag(None, help="Scale of the rewards. Default: 0.1, or 2 for simpo.")
+    label_smoothing: float = flag(0.0, help="The share of preferences taken to be wrong, for sigmoid and simpo.")
+    simpo_gamma: float = flag(0.5, help="The reward margin that simpo aims for.")
+    sft_weight: float = flag(0.0, help="Add this much of the chosen answers' SFT loss.")
+    ref_model_name_or_path: str | None = flag(None, help="The reference. Default: the model as it is at step 0.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.beta is None:
+            self.beta = 2.0 if self.loss_type == "simpo" else 0.1
+        self.require("above 0", lambda value: value > 0, "beta")
+        self.require("0 or more", lambda value: value >= 0, "simpo_gamma sft_weight")
+        self.require("from 0 to below 0.5", lambda value: 0 <= value < 0.5, "label_smoothing")
+        self.refuse(
+            self.label_smoothing and self.loss_type not in ("sigmoid", "simpo"),
+            f"--label_smoothing has no meaning for --loss_type {self.loss_type}.",
+        )
+        self.refuse(
+            self.ref_model_name_or_path and not self.needs_reference,
+            f"--loss_type {self.loss_type} has no reference, so --ref_model_name_or_path has no use.",
+        )
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss_type not in ("simpo", "orpo")

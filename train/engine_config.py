@@ -1,0 +1,123 @@
+"""The config that `deepspeed.initialize` gets: no "auto" left, and nothing in it known to give wrong updates."""
+
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.config import DeepSpeedConfig
+
+from ..errors import InputError
+from ..model.hardware import default_dtype
+from . import ranks
+from .arguments import TrainingArguments
+from .deepspeed_file import Settings, refuse_unknown
+
+# DeepSpeed ignores a misspelt block, so the blocks that are known to work are listed.
+_PASSED_ON = {
+    "zero_optimization", "bf16", "fp16", "aio", "data_types", "communication_data_type", "prescale_gradients",
+    "gradient_predivide_factor", "activation_checkpointing", "wall_clock_breakdown", "memory_breakdown", "dump_state",
+    "flops_profiler", "comms_logger", "tensorboard", "csv_monitor", "timers", "zero_allow_untested_optimizer",
+}  # fmt: skip
+_DECIDED_HERE = {
+    "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping",
+    "optimizer", "scheduler", "steps_per_print", "zero_force_ds_cpu_optimizer", "torch_autocast", "amp", "wandb",
+}  # fmt: skip
+_REFUSED_IF_ON = {
+    "torch_autocast.enabled": "in fp16 it clips gradients that are still scaled. Use --bf16 or --fp16",
+    "amp.enabled": "use --bf16 or --fp16",
+    "wandb.enabled": "its run cannot be resumed. Use --report_to wandb",
+    "bf16.bf16_master_weights_and_grads": "small updates round away without fp32 master weights",
+    "bf16.bf16_optimizer_states": "Adam's moments must be fp32",
+    "fp16.fp16_master_weights_and_grads": "small updates round away without fp32 master weights",
+    "fp16.auto_cast": "the inputs are token ids",
+    "zero_optimization.zero_quantized_weights": "it changes the update",
+    "zero_optimization.zero_quantized_nontrainable_weights": "use --train_mode qlora",
+    "zero_optimization.zero_quantized_gradients": "it changes the update",
+}
+
+
+def training_dtype(args: TrainingArguments) -> torch.dtype:
+    if args.fp16:
+        return torch.float16
+    if args.bf16 is None:
+        return default_dtype(ranks.device())
+    return torch.bfloat16 if args.bf16 else torch.float32
+
+
+def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int, trainable: int) -> dict[str, Any]:
+    """`args` must already be settled against `settings`."""
+    refuse_unknown((key.partition(".")[0] for key in settings), _PASSED_ON | _DECIDED_HERE)
+    for key, reason in _REFUSED_IF_ON.items():
+        if settings.get(key) not in (None, False, "auto"):
+            raise InputError(f"The DeepSpeed setting {key} is refused: {reason}.")
+    dtype, stage = training_dtype(args), settings.get("zero_optimization.stage", 0)
+    if dtype == torch.float16 and stage == 0:
+        raise InputError(
+            "fp16 at ZeRO stage 0 is refused: DeepSpeed unscales gradients that it never scaled. Use zero1."
+        )
+    if dtype == torch.float16 and not get_accelerator().is_fp16_supported():
+        raise InputError("This device has no fp16. Leave out --fp16, and fp16.enabled in a DeepSpeed file.")
+    if settings.get("zero_optimization.offload_optimizer.ratio", 1) != 1:
+        raise InputError(
+            "The DeepSpeed setting offload_optimizer.ratio must be 1: checkpoints cannot hold a split state."
+        )
+
+    automatic = {  # as transformers resolves them
+        "zero_optimization.reduce_bucket_size": hidden_size**2,
+        "zero_optimization.stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        "zero_optimization.stage3_param_persistence_threshold": 10 * hidden_size,
+        "zero_optimization.stage3_gather_16bit_weights_on_model_save": False,
+    }
+    flat = {
+        key: automatic.get(key, value) if value == "auto" else value
+        for key, value in settings.items()
+        if key.partition(".")[0] in _PASSED_ON
+    }
+    flat |= {
+        "bf16.enabled": dtype == torch.bfloat16,
+        "fp16.enabled": dtype == torch.float16,
+        "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
+        "gradient_accumulation_steps": args.gradient_accumulation_steps,
+        # The loop decides where a window ends: each engine.step() is an update, after any number of micro-batches.
+        "managed_gradient_accumulation": False,
+        # With clipping off, stage 0 would not compute the gradient's norm.
+        "gradient_clipping": args.max_grad_norm or 1e30,
+        # torch's fused AdamW serves offload too, and needs no compiler.
+        "zero_force_ds_cpu_optimizer": False,
+        # It only reorders storage, but DeepSpeed's accessors then hand checkpoints the wrong parameter's data.
+        "zero_optimization.round_robin_gradients": False,
+    }
+    if unresolved := [key for key, value in flat.items() if value == "auto"]:
+        raise InputError(f'The DeepSpeed setting {unresolved[0]} is "auto", but no flag implies its value. Write one.')
+    if stage in (0, 1):
+        flat["zero_optimization.overlap_comm"] = False  # these stages reduce once, in engine.step()
+
+    config = _nested(flat)
+    try:
+        zero = DeepSpeedConfig(config).zero_config
+    except Exception as error:  # DeepSpeed reports bad settings through many types, bare assertions among them
+        raise InputError(f"DeepSpeed does not accept {args.deepspeed}: {_summary(error)}") from error
+    # Buckets are allocated whole, however few parameters are trained.
+    config["zero_optimization"]["reduce_bucket_size"] = min(zero.reduce_bucket_size, trainable)
+    if zero.offload_optimizer and zero.offload_optimizer.device == "nvme":
+        # Saving reads a whole sub-group from disk for each tensor in it.
+        config["zero_optimization"]["sub_group_size"] = min(zero.sub_group_size, 4 * hidden_size**2)
+    return config
+
+
+def _nested(flat: Settings) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for key, value in flat.items():
+        *blocks, leaf = key.split(".")
+        block = config
+        for name in blocks:
+            if not isinstance(block := block.setdefault(name, {}), dict):
+                raise InputError(f"The DeepSpeed setting {name} must be a block in braces, not {block!r}.")
+        block[leaf] = value
+    return config
+
+
+def _summary(error: Exception) -> str:
+    if hasattr(error, "errors"):  # pydantic's
+        return "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+    return str(error)

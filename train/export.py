@@ -1,0 +1,51 @@
+"""What makes a folder of weights a whole Hugging Face model, and merging an adapter into one."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from ..data.chat import TEMPLATE_FILE, ChatTemplate
+from ..data.tokenizer import Tokenizer, load_tokenizer
+from ..errors import InputError, read_json
+from ..model.hub import find_settings
+from ..model.loading import Source, write_model
+
+
+def write_text_settings(folder: Path, sources: list[Path], tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+    """The tokenizer, the template that was trained with or else the source's, and every token that ends an answer."""
+
+    def first(name: str) -> Path | None:
+        return next((source / name for source in sources if (source / name).is_file()), None)
+
+    tokenizer.save(folder)
+    if template is not None:
+        template.save(folder)
+    elif inherited := first(TEMPLATE_FILE):
+        shutil.copyfile(inherited, folder / TEMPLATE_FILE)
+
+    config = read_json(sources[-1] / "config.json")
+    generation = {key: config[key] for key in ("bos_token_id", "eos_token_id") if config.get(key) is not None}
+    if inherited := first("generation_config.json"):
+        generation |= read_json(inherited)
+    generation.pop("_from_model_config", None)  # with it, transformers may go back to config.json's stop token
+    old = generation.get("eos_token_id")
+    stops = [*(template.stop_ids if template else []), *(old if isinstance(old, list) else [old]), tokenizer.eos_id]
+    generation["eos_token_id"] = [stop for stop in dict.fromkeys(stops) if stop is not None] or None
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+
+
+def merge_adapter(adapter: str, output_dir: Path) -> None:
+    """Write base and adapter as one plain model in the base's dtype, a tensor at a time."""
+    if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
+        raise InputError(f"--output_dir {output_dir} is not empty. Choose a new folder.")
+    sources = find_settings(adapter)
+    if len(sources) == 1:
+        raise InputError(f"{adapter} is a whole model, not an adapter: it has no adapter_config.json.")
+    source, tokenizer = Source(adapter), load_tokenizer(sources)
+    output_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output_dir) as scratch:  # a failure leaves no half of a model
+        write_model(Path(scratch), source.config, source.shapes, source.weights.dtype, source.merged)
+        write_text_settings(Path(scratch), sources, tokenizer, template=None)
+        for path in Path(scratch).iterdir():
+            path.rename(output_dir / path.name)

@@ -1,0 +1,112 @@
+"""Where a run's numbers go: metrics.jsonl, the progress bar, wandb and curves.png."""
+
+import importlib.util
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..errors import notice
+from . import ranks
+from .arguments import TrainingArguments
+from .folders import METRICS
+
+Row = dict[str, Any]
+Scores = dict[str, Tensor]  # for each metric, one value for each token (SFT) or pair (DPO) of a batch
+
+
+def mean_over_ranks(batches: Iterable[Scores]) -> dict[str, float]:
+    """Sums and counts are added before dividing, so that each token or pair counts once however they were dealt."""
+    sums: Scores = {}
+    for scores in batches:
+        for name, values in (scores | {"count": torch.ones_like(scores["loss"])}).items():
+            sums[name] = values.detach().sum(dtype=torch.float64) + sums.get(name, 0.0)
+    totals = ranks.add_up(sums)
+    count = totals.pop("count")
+    return {name: total / count for name, total in totals.items()}
+
+
+class Reporter:
+    """Lives on rank 0 only."""
+
+    def __init__(self, args: TrainingArguments, earlier: list[Row], step: int, total: int, wandb_id: str) -> None:
+        # Written anew from the checkpoint's rows, which drops those of the steps that are about to be repeated.
+        self.path = args.output_dir / METRICS
+        self.path.write_text("".join(f"{json.dumps(row)}\n" for row in earlier))
+        self.wandb = _start_wandb(args, wandb_id) if args.report_to == "wandb" else None
+        layout = "{percentage:3.0f}%|{bar}| {n}/{total} [{elapsed}, {remaining} left{postfix}]"
+        self.bar = tqdm(total=total, initial=step, bar_format=layout, mininterval=1, dynamic_ncols=True)
+
+    def advance(self, loss: float, tokens_per_second: float) -> None:
+        self.bar.set_postfix_str(f"loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s", refresh=False)
+        self.bar.update()
+
+    def say(self, message: str) -> None:
+        with self.bar.external_write_mode():
+            notice(message)
+
+    def log(self, row: Row) -> None:
+        with self.path.open("a") as file:
+            file.write(f"{json.dumps(row)}\n")
+        if self.wandb is not None:
+            try:
+                self.wandb.log(row)
+            except Exception as error:  # a dashboard is never worth a run
+                self.say(f"wandb failed and is now off: {error}")
+                self.wandb = None
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.wandb is not None:
+            try:
+                self.wandb.finish()
+            except Exception as error:
+                notice(f"wandb failed to finish: {error}")
+
+
+def _start_wandb(args: TrainingArguments, run_id: str) -> Any:
+    try:
+        import wandb
+
+        mode = wandb.setup().settings.mode
+        if mode not in ("offline", "disabled") and not wandb.login(prompt=False, verify=False):
+            notice("wandb is not logged in, so it runs offline. `wandb sync` uploads the run later.")
+            mode = "offline"
+        run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "llamaloop"),
+            name=args.run_name or args.output_dir.resolve().name,
+            dir=args.logging_dir or args.output_dir,
+            id=run_id,
+            resume="allow",
+            mode=mode,
+            config=json.loads(json.dumps(vars(args), default=str)),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+        # wandb's own step only rises, and it would drop the rows that a resumed run logs again.
+        run.define_metric("*", step_metric="step")
+    except Exception as error:
+        notice(f"wandb did not start, and the run goes on without it: {error}")
+        return None
+    return run
+
+
+def draw_curves(rows: list[Row], path: Path) -> None:
+    """Does nothing unless the plot extra is installed."""
+    if importlib.util.find_spec("matplotlib") is None:
+        return
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    for axes, name in zip(figure.subplots(2, 2).flat, ("loss", "accuracy", "grad_norm", "learning_rate"), strict=True):
+        for key, marker in ((name, "."), (f"eval_{name}", "o")):
+            if points := [(row["step"], row[key]) for row in rows if key in row]:
+                axes.plot(*zip(*points, strict=True), marker=marker, label=key)
+        axes.set_xlabel("step")
+        if axes.lines:
+            axes.legend()
+    figure.savefig(path, dpi=90)

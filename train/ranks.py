@@ -1,0 +1,96 @@
+"""The processes of one job: joining them under any launcher, and the few things that they do together."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from ..errors import InputError
+
+Result = TypeVar("Result")
+
+
+def join() -> None:
+    if dist.is_initialized():
+        return
+    if "RANK" not in os.environ:  # plain `python`; without all five, DeepSpeed would look for MPI
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = str(probe.getsockname()[1])
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    for handler in logging.getLogger("DeepSpeed").handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(sys.stderr)
+    # On a CPU, DeepSpeed would compile a shared-memory operator that only its inference engine uses.
+    deepspeed.ops.__compatible_ops__ = {}
+    _share_cores()
+    get_accelerator().set_device(local_rank())
+    # The others wait in a collective while one rank encodes the data or writes a large checkpoint.
+    timeout = timedelta(minutes=int(os.environ.get("DEEPSPEED_TIMEOUT", "120")))
+    deepspeed.init_distributed(timeout=timeout, verbose=False)
+
+
+def _share_cores() -> None:
+    """Left alone, each of deepspeed's ranks takes every core, and each of torchrun's takes just one."""
+    on_host = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    if chosen is None:
+        torch.set_num_threads(max(torch.get_num_threads() // min(on_host, int(os.environ["WORLD_SIZE"])), 1))
+    elif chosen == "1" and on_host > 1 and dist.is_torchelastic_launched() and sys.platform == "linux":
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // on_host, 1))
+
+
+def rank() -> int:
+    return dist.get_rank()
+
+
+def local_rank() -> int:
+    return int(os.environ["LOCAL_RANK"])
+
+
+def world_size() -> int:
+    return dist.get_world_size()
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def device() -> torch.device:
+    return torch.device(get_accelerator().device_name(local_rank()))
+
+
+def on_each(work: Callable[[], Result]) -> list[Result]:
+    """Every rank's result of `work`. If it fails on one it fails on all, so that none is left waiting."""
+    outcome: Any
+    try:
+        outcome = work()
+    except (InputError, OSError) as error:
+        outcome = error
+    outcomes: list[Any] = [None] * world_size()
+    dist.all_gather_object(outcomes, outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Rank 0 does the work. Every rank gets its result, or its error."""
+    result: Any = on_each(lambda: work() if is_main() else None)[0]
+    return result  # type: ignore[no-any-return]
+
+
+def add_up(values: dict[str, torch.Tensor]) -> dict[str, float]:
+    """Each scalar summed over the ranks, in one collective."""
+    totals = torch.stack([value.to(device(), torch.float64) for value in values.values()])
+    dist.all_reduce(totals)
+    return dict(zip(values, totals.tolist(), strict=True))
