@@ -110,9 +110,7 @@ def main() -> None:
         print(json.dumps(SIDES[arguments.side](arguments.model, arguments.data)))
         return
 
-    print(
-        "| Side | Rows | Tokens | Seconds | Against ours | Peak MiB | Growth, MiB | Growth, bytes a token |"
-    )
+    print("| Side | Rows | Tokens | Seconds | Against ours | Peak MiB | Growth, MiB | Growth, bytes a token |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "rows.jsonl"

@@ -30,6 +30,7 @@ _CALL = Message(role="assistant", content="", tool_calls=[_FUNCTION])
 _RESULT = Message(role="tool", content="RESULTTEXT", tool_call_id="call12345", name="tool")
 # These end a turn that waits for a tool, in Llama 3.1 and in GLM-4.
 _TOOL_STOPS = ("<|eom_id|>", "<|observation|>")
+_ESCAPED = "\\ud80"  # a disguise that has been through repr() or ASCII-only JSON
 _REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
@@ -55,6 +56,7 @@ class ChatTemplate:
 
         self._has_system = "SYSTEMTEXT" in self._probe(_SYSTEM, _USER, prompt=True)
         self._system_needs_prompt = "SYSTEMTEXT" not in self._probe(_SYSTEM, _USER, _ANSWER)
+        self._has_reasoning = "reasoning_content" in self.source
         self._has_calls = "FUNCTIONNAME" in self._probe(_USER, _CALL)
         self._has_results = "RESULTTEXT" in self._probe(_USER, _CALL, _RESULT)
 
@@ -92,13 +94,14 @@ class ChatTemplate:
     def _to_spans(self, chat: Chat, prompt: bool) -> list[tuple[str, bool]]:
         """The rendered text, cut into context, answer, context, ..., answer, context."""
         self._check_support(chat.messages)
-        text = self._render([self._disguise_message(m) for m in chat.messages], prompt, self._disguise(chat.tools))
+        text = self._render_disguised(chat, prompt)
         answers = [message for message in chat.messages if message["role"] == "assistant"]
         bounds = self._find_answers(text)
         finished = not prompt and chat.messages[-1]["role"] == "assistant"
         if finished and len(bounds) == len(answers) - 1:
             # GLM-4 has no end-of-turn token of its own: an answer ends by opening the next speaker's turn.
-            text += self._stops[-1 if "tool_calls" in answers[-1] else 0]
+            awaits_tool = "tool_calls" in answers[-1] and self._stops[-1] in _TOOL_STOPS
+            text += self._stops[-1 if awaits_tool else 0]
             bounds = self._find_answers(text)
         if len(bounds) != len(answers):
             raise InputError(f"{self.name} does not give each answer of this conversation a turn of its own")
@@ -136,13 +139,13 @@ class ChatTemplate:
             ):
                 raise InputError(f"{self.name} has no place for tool calls or their results")
 
-    def _disguise_message(self, message: Message) -> dict[str, Any]:
-        fields: dict[str, Any] = dict(message)
-        may_reason = message["role"] == "assistant" and "reasoning_content" not in message
-        if may_reason and (found := _REASONING.match(message["content"])) and "reasoning_content" in self.source:
-            # Qwen3 would find the reasoning by itself but for the disguise, and writes the <think> tokens around it.
-            fields["reasoning_content"], fields["content"] = found[1].strip("\n"), found[2].lstrip("\n")
-        return {key: value if key == "role" else self._disguise(value) for key, value in fields.items()}
+    def _render_disguised(self, chat: Chat, prompt: bool) -> str:
+        messages = list(map(_split_reasoning, chat.messages)) if self._has_reasoning else chat.messages
+        disguised = [self._disguise(message) | {"role": message["role"]} for message in messages]
+        text = self._render(disguised, prompt, self._disguise(chat.tools))
+        if _ESCAPED in text and text.count(_ESCAPED) > self._render(messages, prompt, chat.tools).count(_ESCAPED):
+            raise InputError(f"{self.name} escapes this conversation's text, so control strings cannot be kept out")
+        return text
 
     def _disguise(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -165,11 +168,9 @@ class ChatTemplate:
 
     def _find_stops(self) -> list[str]:
         """The end-of-turn token is the first control token after an answer."""
-        stops = [
-            stop
-            for messages in ([_USER, _ANSWER, _USER], [_USER, _ANSWER])
-            for stop in self._control.findall(self._render(messages).partition("ANSWERTEXT")[2])[:1]
-        ]
+        texts = [self._render([_USER, _ANSWER, _USER]), self._render([_USER, _ANSWER])]
+        texts.append(self._probe(_USER, _ANSWER, _SYSTEM))
+        stops = [stop for text in texts for stop in self._control.findall(text.partition("ANSWERTEXT")[2])[:1]]
         if not stops:
             raise InputError(f"No special token of this tokenizer ends an answer in {self.name}. {ADVICE}")
         stops += [stop for stop in _TOOL_STOPS if stop in self.source and stop in self.tokenizer.controls]
@@ -186,6 +187,14 @@ class ChatTemplate:
             raise InputError(f"Nothing marks the start of an answer in {self.name}. {ADVICE}")
         after_result = self._probe(_USER, _CALL, _RESULT, prompt=True).partition("RESULTTEXT")[2]
         return [after_question, *(last for last in self._control.findall(after_result)[-1:] if last not in self._stops)]
+
+
+def _split_reasoning(message: Message) -> Message:
+    """Qwen3's template would find <think> by itself, but for the disguise. It writes those tokens around this field."""
+    found = _REASONING.match(message["content"])
+    if not found or message["role"] != "assistant" or "reasoning_content" in message:
+        return message
+    return message | {"reasoning_content": found[1].strip("\n"), "content": found[2].lstrip("\n")}
 
 
 def _shared_start(one: str, other: str) -> str:

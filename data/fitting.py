@@ -23,6 +23,8 @@ def select_answers(chat: Chat, last_only: bool, context: int = 0) -> Chat:
     learned = {index for index in (answers[-1:] if last_only else answers) if not _is_empty(chat.messages[index])}
     if not learned:
         raise Dropped("dropped_empty" if answers else "dropped_no_answer")
+    if all(_is_empty(message) for message in chat.messages[: max(learned)]):
+        raise Dropped("dropped_empty")
     messages = [
         message | {"weight": 0} if message["role"] == "assistant" and index not in learned else message
         for index, message in enumerate(chat.messages[: max(learned) + 1])

@@ -30,7 +30,8 @@ def read_json_rows(path: Path) -> Iterator[Row]:
             except RecursionError:
                 yield Row(where, fault=_TOO_DEEP)
             except ValueError as error:
-                yield Row(where, fault=f"not valid JSON: {str(error).replace('line 1 ', '')}")
+                reason = str(error).replace("line 1 ", "").partition(" (char")[0]
+                yield Row(where, fault=f"not valid JSON ({reason}) in the line that starts {line[:30]!r}")
 
 
 def _read_json_values(path: Path, parts: Iterator[str], number: int) -> Iterator[Row]:

@@ -85,7 +85,7 @@ def parse_message(value: Any, field: str) -> Message:
     if calls:
         message["tool_calls"] = [_parse_call(call, f"{field}.tool_calls") for call in parse_list(calls, field)]
     if "weight" in fields:
-        if fields["weight"] not in (0, 1):
+        if fields["weight"] not in (0, 1, "0", "1"):
             raise InputError(f"{field}.weight must be 0 or 1")
         message["weight"] = int(fields["weight"])
     if "reasoning_content" in fields:

@@ -14,7 +14,7 @@ EVENTS = {
     "trailing_turns_removed": "had turns after the last answer, which were left out",
     "dropped_invalid": "dropped: malformed",
     "dropped_no_answer": "dropped: no answer to learn",
-    "dropped_empty": "dropped: empty answer or text",
+    "dropped_empty": "dropped: empty prompt, answer or text",
     "dropped_too_long": "dropped: the prompt alone fills max_len",
     "dropped_identical": "dropped: chosen and rejected are the same",
     "dropped_different_prompts": "dropped: chosen and rejected answer different prompts",

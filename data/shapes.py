@@ -20,8 +20,12 @@ from .messages import (
 )
 
 _CHAT_KEYS = ("messages", "message", "conversations")
-_QUESTION_KEYS = ("instruction", "prompt", "question", "input")
+_QUESTION_KEYS = ("instruction", "prompt", "question")
 _ANSWER_KEYS = ("output", "completion", "response", "answer")
+_PARTNERS = {
+    **{"instruction": "output", "prompt": "completion or response", "question": "answer"},
+    **{"output": "instruction", "completion": "prompt", "response": "prompt", "answer": "question"},
+}
 _REJECTED_KEYS = ("rejected", "reject")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
@@ -79,9 +83,8 @@ def parse_row(fields: Fields, prefer_text: bool = False) -> Chat | Pair | Docume
     if fields.find("text") and (prefer_text or not fields.filled(*_ANSWER_KEYS)):
         text = fields.take("text")
         return Document(text if isinstance(text, Path) else parse_text(text, "text"))
-    if question := fields.find(*_QUESTION_KEYS):
-        answer = {"prompt": "completion or response", "question": "answer"}.get(question, "output")
-        raise InputError(f"{answer} is missing; {describe_keys(fields)}")
+    if key := fields.find(*_PARTNERS):
+        raise InputError(f"{_PARTNERS[key]} is missing; {describe_keys(fields)}")
     raise InputError(
         f"no known shape, such as messages, instruction + output, prompt + response or text; {describe_keys(fields)}"
     )

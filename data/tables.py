@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,8 @@ def read_table(path: Path, columns: set[str]) -> Iterator[Row]:
                 raise InputError(f"{where}: {TOO_LARGE}. Is a quote left open?")
             yield line
 
-    reader = csv.reader(measured_lines(), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in top[skipped]  # the header shows whether a space after a delimiter is data
+    reader = csv.reader(measured_lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         lines_before, size = reader.line_num, 0
         where = f"{path} line {skipped + lines_before + 2}"
@@ -56,12 +57,18 @@ def read_table(path: Path, columns: set[str]) -> Iterator[Row]:
 
 def _find_header(path: Path, top: list[str], columns: set[str]) -> tuple[int, str, list[str]]:
     """The line and delimiter that give the most known column names: spreadsheets often have a title above them."""
-    choices = [
-        (index, delimiter, [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])])
-        for index, line in enumerate(top)
-        for delimiter in ("\t,;" if suffix(path) == ".tsv" else ",;\t")
-    ]
-    index, delimiter, header = max(choices, key=lambda choice: len({name.lower() for name in choice[2]} & columns))
+    first = next((index for index, line in enumerate(top) if line.strip(' ,;\t\n"')), 0)
+
+    def split(index: int, delimiter: str) -> list[str]:
+        return [name.strip() for name in next(csv.reader([top[index]], delimiter=delimiter, skipinitialspace=True), [])]
+
+    def score(choice: tuple[int, str]) -> int:
+        count = len({name.lower() for name in split(*choice)} & columns)
+        return count if count > 1 or choice[0] == first else 0  # a lone "text" further down may well be data
+
+    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"
+    index, delimiter = max(product(range(first, len(top)), delimiters), key=score)
+    header = split(index, delimiter)
     known = [name.lower() for name in header if name.lower() in columns]
     if not known:
         raise InputError(
@@ -70,7 +77,7 @@ def _find_header(path: Path, top: list[str], columns: set[str]) -> tuple[int, st
         )
     if twice := [name for name in known if known.count(name) > 1]:
         raise InputError(f"{path} line {index + 1}: two columns are named {twice[0]}.")
-    if any(line.strip(" ,;\t\n") for line in top[:index]):
+    if index > first:
         notice(f"{path}: the header is on line {index + 1}; the lines above it are not data.")
     return index, delimiter, header
 
