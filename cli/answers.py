@@ -23,13 +23,14 @@ class ModelFlags(DecodingFlags):
     dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
         None, help="Default: bfloat16 where the hardware has it, else float32."
     )
+    device: Literal["cpu", "cuda"] | None = flag(None, help="Default: cuda if there is a GPU.")
     chat_template: str | None = flag(None, help="llama3, chatml, llama2 or a Jinja file. Default: the model's own.")
     system: str | None = flag(None, help="A system message, for chats that have none.")
 
     def load(self) -> "Generator":
         from ..generate import Generator
 
-        return Generator.from_pretrained(self.model_name_or_path, self.dtype, chat_template=self.chat_template)
+        return Generator.from_pretrained(self.model_name_or_path, self.dtype, self.device, self.chat_template)
 
     def opening(self) -> list[dict[str, str]]:
         return [] if self.system is None else [{"role": "system", "content": self.system}]

@@ -87,7 +87,7 @@ def _file_requests(
     def read() -> Iterator[tuple[dict[str, Any], "Request"]]:
         for row in read_prompts(path):
             try:
-                yield row.fields, generator.request(_as_prompt(row.messages, arguments), decoding)
+                yield row.fields, generator.request(_as_prompt(row.messages, arguments), decoding, row.tools)
             except InputError as error:
                 raise InputError(f"{row.where}: {error}") from None
 

@@ -60,6 +60,8 @@ class Generator:
         """Load a model folder, an adapter folder or a Hugging Face name. The dtype and device follow the machine."""
         if dtype not in (None, *_DTYPES, *_DTYPES.values()):
             raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
+        if str(device).startswith("cuda") and not torch.cuda.is_available():
+            raise InputError(f"device is {device}, but PyTorch finds no GPU.")
         folders = find_settings(name_or_path)
         tokenizer = load_tokenizer(folders)
         template: ChatTemplate | InputError
@@ -113,17 +115,17 @@ class Generator:
     def conversation(self) -> Conversation:
         return Conversation(self.model)
 
-    def request(self, prompt: Prompt, decoding: Decoding | None = None) -> Request:
+    def request(self, prompt: Prompt, decoding: Decoding | None = None, tools: Sequence[Any] = ()) -> Request:
         """A prompt and its settings, checked and ready for `run`."""
-        settings, ids = resolve(decoding or Decoding(), self.generation_config), self.encode(prompt)
+        settings, ids = resolve(decoding or Decoding(), self.generation_config), self.encode(prompt, tools)
         if len(ids) >= self.context:
             raise InputError(
                 f"The prompt has {len(ids):,} tokens, which leaves no room in the model's context of {self.context:,}."
             )
         return Request(ids, settings, self.stop_ids, self.context, self.tokenizer.decode)
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """The ids that the model is given for a prompt."""
+    def encode(self, prompt: Prompt, tools: Sequence[Any] = ()) -> list[int]:
+        """The ids that the model is given for a prompt. `tools` are the functions that a chat may call."""
         items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(items, Sequence):
             raise InputError(f"A prompt is text, token ids or a list of messages, not {type(prompt).__name__}.")
@@ -138,7 +140,7 @@ class Generator:
         elif not any(message["content"].strip() for message in parse_messages(items)):
             raise InputError("The prompt is empty.")
         else:
-            ids = self.template.encode(items, add_generation_prompt=True).ids
+            ids = self.template.encode(items, add_generation_prompt=True, tools=tools).ids
         size = self.model.config.vocab_size
         if outside := [id for id in ids if not 0 <= id < size]:
             raise InputError(f"The prompt holds token id {outside[0]}, outside the model's vocabulary of {size:,}.")

@@ -1,0 +1,88 @@
+"""Streamed pieces, and the cache that a conversation keeps."""
+
+import shutil
+from importlib.resources import files
+
+import pytest
+from tiny_decoding import dictate, random_prompts, tiny_pair
+
+from llamaloop.errors import InputError
+from llamaloop.generate import Decoding, Generator
+
+TEXT = "有点聪明 🦙🧑‍🚀 a , b . 𠜎 the end"
+
+
+@pytest.fixture(scope="module")
+def generator(tmp_path_factory):
+    return tiny_pair(tmp_path_factory.mktemp("model"))[0]
+
+
+@pytest.fixture(scope="module", params=["bytes", "sentencepiece"])
+def either(request, generator, tmp_path_factory):
+    if request.param == "bytes":
+        return generator
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    tiny_pair(folder, vocab_size=32000)
+    for path in [*folder.glob("tokenizer*"), *folder.glob("chat_template*")]:
+        path.unlink()
+    shutil.copy(files("mistral_common") / "data/tokenizer.model.v1", folder / "tokenizer.model")
+    return Generator.from_pretrained(folder)
+
+
+def say(generator, text, **settings):
+    script = [*generator.tokenizer.encode(text), 2]
+    return generator.stream([5], Decoding(logits_processor=dictate([5], script), **settings))
+
+
+def test_pieces_hold_whole_characters_and_join_to_the_text(either):
+    pieces = list(stream := say(either, TEXT))
+    assert "".join(pieces) == stream.completion.text == TEXT
+    assert 10 < len(pieces) < len(stream.completion.token_ids) - 1
+
+
+def test_pieces_join_to_the_text_wherever_the_answer_is_cut(either):
+    for count in range(1, len(either.tokenizer.encode(TEXT))):
+        stream = say(either, TEXT, max_new_tokens=count)
+        assert "".join(stream) == stream.completion.text
+
+
+@pytest.mark.parametrize(("stop", "expected"), [("END!", "x EN y "), ("END?", "x EN y END! EN"), ("x", "")])
+def test_no_part_of_a_stop_text_is_shown(generator, stop, expected):
+    assert "".join(say(generator, "x EN y END! EN", stop=stop)) == expected
+
+
+def test_a_stream_equals_generate(generator):
+    decoding = Decoding(temperature=1.3, seed=4, max_new_tokens=30)
+    stream, ((whole,),) = generator.stream("the cat", decoding), generator.generate(["the cat"], decoding)
+    assert stream.completion is None
+    assert "".join(stream) == whole.text and stream.completion.token_ids == whole.token_ids
+
+
+def test_beams_cannot_stream(generator):
+    with pytest.raises(InputError, match="num_beams"):
+        generator.stream("a", Decoding(num_beams=2))
+
+
+def test_a_conversation_reads_only_what_is_new(generator):
+    start, other, long = random_prompts(120, 30, 300)
+    conversation, decoding, sizes = generator.conversation(), Decoding(max_new_tokens=3, min_new_tokens=3), []
+    turns = [(start, 120), (start + other, 30), (start[:100] + other, 30), (start, 20), (start, 1)]
+    for prompt, new in [*turns, (start + long, 300), (other, 30)]:
+        ((fresh,),) = generator.generate([prompt], decoding)
+        sizes.clear()
+        with generator.model.embed_tokens.register_forward_hook(lambda _, x, __: sizes.append(len(x[0]))):
+            list(stream := generator.stream(prompt, decoding, conversation))
+        assert sum(sizes) == new + 2
+        assert stream.completion.logprobs == pytest.approx(fresh.logprobs, abs=2e-5)
+
+
+def test_a_conversation_survives_an_interrupt_inside_the_model(generator):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    (start, other), decoding, conversation = random_prompts(40, 9), Decoding(max_new_tokens=4), generator.conversation()
+    list(generator.stream(start, decoding, conversation))
+    with generator.model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        list(generator.stream(start[:30] + other, decoding, conversation))
+    list(stream := generator.stream(start, decoding, conversation))
+    assert stream.completion.logprobs == pytest.approx(generator.generate([start], decoding)[0][0].logprobs, abs=2e-5)
