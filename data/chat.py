@@ -11,6 +11,8 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +83,7 @@ class ChatTemplate:
                 elif text:
                     for first, disguise in self._disguises.items():
                         text = text.replace(disguise, first)
-                    if not pieces or (isinstance(pieces[-1][0], int) and index):
+                    if not pieces or isinstance(pieces[-1][0], int):
                         text = self.tokenizer.with_first_space(text, after_control=bool(pieces))
                     pieces.append((text, supervised))
         return pieces
@@ -143,7 +145,7 @@ class ChatTemplate:
         messages = list(map(_split_reasoning, chat.messages)) if self._has_reasoning else chat.messages
         disguised = [self._disguise(message) | {"role": message["role"]} for message in messages]
         text = self._render(disguised, prompt, self._disguise(chat.tools))
-        if _ESCAPED in text and text.count(_ESCAPED) > self._render(messages, prompt, chat.tools).count(_ESCAPED):
+        if _ESCAPED in text and text.count(_ESCAPED) > repr(chat).count(_ESCAPED):
             raise InputError(f"{self.name} escapes this conversation's text, so control strings cannot be kept out")
         return text
 
@@ -178,15 +180,20 @@ class ChatTemplate:
 
     def _find_headers(self) -> list[str]:
         """The header is what a generation prompt adds, as far as a finished answer starts the same way."""
-        prompt = _shared_start(self._render([_USER], prompt=True), self._render([_USER, _ANSWER, _USER]))
-        if header := prompt[len(_shared_start(prompt, self._render([_USER]))) :].lstrip():
+        prompt = self._shared_start(self._render([_USER], prompt=True), self._render([_USER, _ANSWER, _USER]))
+        if header := prompt[len(self._shared_start(prompt, self._render([_USER]))) :].lstrip():
             return [header]
         # Llama 2 and Mistral add nothing: what closes a question, or a tool's result, opens the answer.
         after_question = self._stop.split(prompt.partition("USERTEXT")[2])[-1].lstrip()
         if not after_question:
             raise InputError(f"Nothing marks the start of an answer in {self.name}. {ADVICE}")
         after_result = self._probe(_USER, _CALL, _RESULT, prompt=True).partition("RESULTTEXT")[2]
-        return [after_question, *(last for last in self._control.findall(after_result)[-1:] if last not in self._stops)]
+        return [after_question, *([] if self._stop.search(after_result) else self._control.findall(after_result)[-1:])]
+
+    def _shared_start(self, one: str, other: str) -> str:
+        """The longest start of both texts that does not end inside a control token."""
+        ones, others = (re.findall(f"{self._control.pattern}|(.)", text, re.DOTALL) for text in (one, other))
+        return "".join(chain(*ones[: [*map(eq, ones, others), False].index(False)]))
 
 
 def _split_reasoning(message: Message) -> Message:
@@ -194,11 +201,7 @@ def _split_reasoning(message: Message) -> Message:
     found = _REASONING.match(message["content"])
     if not found or message["role"] != "assistant" or "reasoning_content" in message:
         return message
-    return message | {"reasoning_content": found[1].strip("\n"), "content": found[2].lstrip("\n")}
-
-
-def _shared_start(one: str, other: str) -> str:
-    return one[: [*map(str.__eq__, one, other), False].index(False)]
+    return {**message, "reasoning_content": found[1].strip("\n"), "content": found[2].lstrip("\n")}
 
 
 def encode_pieces(tokenizer: Tokenizer, chats: Sequence[list[Piece]]) -> list[Encoded]:

@@ -1,4 +1,4 @@
-"""Meta's two tokenizer.model formats as tokenizer.json, so that transformers gets the same ids from an export."""
+"""Any tokenizer file as tokenizer.json, so that transformers gets the same ids from an export."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,10 +6,21 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from .vocabularies import LLAMA3_PATTERN, read_ranks, sentencepiece_decoder
+from .vocabularies import LLAMA3_PATTERN, Vocabulary, is_tiktoken, read_ranks, sentencepiece_decoder
 
 
-def tiktoken_as_json(path: Path, controls: Mapping[int, str], leading_ids: list[int]) -> str:
+def as_tokenizer_json(path: Path, vocabulary: Vocabulary, controls: Mapping[int, str]) -> str:
+    if path.suffix == ".json":
+        library = Tokenizer.from_file(str(path))
+    else:
+        convert = _from_tiktoken if is_tiktoken(path) else _from_sentencepiece
+        library = convert(path, controls, vocabulary.leading_ids)
+    if vocabulary.first_space == "always":
+        _state_first_space(library, vocabulary.space_after_control)
+    return str(library.to_str())
+
+
+def _from_tiktoken(path: Path, controls: Mapping[int, str], leading_ids: list[int]) -> Any:
     # Byte-level BPE spells each byte as a visible character: itself if it is one, else the next one from U+0100.
     invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
     spelling = {byte: 0x100 + index for index, byte in enumerate(invisible)}
@@ -22,7 +33,7 @@ def tiktoken_as_json(path: Path, controls: Mapping[int, str], leading_ids: list[
     return _with_controls(library, controls, leading_ids)
 
 
-def sentencepiece_as_json(path: Path, controls: Mapping[int, str], leading_ids: list[int], first_space: bool) -> str:
+def _from_sentencepiece(path: Path, controls: Mapping[int, str], leading_ids: list[int]) -> Any:
     """Left to itself, transformers orders the merges by id and not by score, which splits indented text otherwise."""
     import sentencepiece
 
@@ -31,10 +42,16 @@ def sentencepiece_as_json(path: Path, controls: Mapping[int, str], leading_ids: 
     ranks = {piece: -source.get_score(id) for piece, id in ids.items() if not (id in controls or source.is_byte(id))}
     unknown = source.id_to_piece(source.unk_id())
     library = Tokenizer(models.BPE(ids, _merges(ranks), unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    library.normalizer = normalizers.Sequence(steps if first_space else steps[1:])
+    library.normalizer = normalizers.Replace(" ", "▁")
     library.decoder = sentencepiece_decoder()
     return _with_controls(library, controls, leading_ids)
+
+
+def _state_first_space(library: Any, after_control: bool) -> None:
+    """Say where SentencePiece's extra space goes, in the one form that all of transformers' classes read alike."""
+    library.normalizer = None
+    library.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="always" if after_control else "first", split=False)
+    library.decoder = decoders.Sequence([sentencepiece_decoder(), decoders.Strip(" ", left=1)])
 
 
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
@@ -48,8 +65,8 @@ def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     return [merge[2:] for merge in merges]
 
 
-def _with_controls(library: Any, controls: Mapping[int, str], leading_ids: list[int]) -> str:
+def _with_controls(library: Any, controls: Mapping[int, str], leading_ids: list[int]) -> Any:
     library.add_special_tokens([controls[id] for id in sorted(controls)])
     leading = [(controls[id], id) for id in leading_ids]
     library.post_processor = processors.TemplateProcessing([*dict(leading), "$A"], special_tokens=leading)
-    return str(library.to_str())
+    return library

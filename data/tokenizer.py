@@ -109,22 +109,15 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write files from which both `load_tokenizer` and transformers get these same ids."""
-        from .convert import sentencepiece_as_json, tiktoken_as_json
+        from .convert import as_tokenizer_json
 
         folder.mkdir(parents=True, exist_ok=True)
-        path, first_space = self._path, self._vocabulary.first_space == "always"
-        if path.suffix == ".json":
-            content = path.read_text(encoding="utf-8")
-        elif is_tiktoken(path):
-            content = tiktoken_as_json(path, self.control_texts, self.leading_ids)
-        else:
-            content = sentencepiece_as_json(path, self.control_texts, self.leading_ids, first_space)
-            (folder / path.name).write_bytes(path.read_bytes())  # llama.cpp's converter looks for it
+        content = as_tokenizer_json(self._path, self._vocabulary, self.control_texts)
         (folder / "tokenizer.json").write_text(content, encoding="utf-8")
-        # The generic class follows tokenizer.json to the letter. Others rebuild parts of it, and SmolLM2's then
-        # groups spaces before a digit differently. Only LlamaTokenizer knows SentencePiece's `legacy` setting.
         settings = {"model_input_names": ["input_ids", "attention_mask"]} | self.settings
-        settings["tokenizer_class"] = "LlamaTokenizer" if first_space else "PreTrainedTokenizerFast"
+        # The generic class follows tokenizer.json to the letter. Others rebuild parts of it, and SmolLM2's then
+        # groups spaces before a digit differently.
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings.pop("auto_map", None)  # it names code that is not copied along
         write_settings(folder, settings)
 

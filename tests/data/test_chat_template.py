@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -26,8 +27,9 @@ PUBLISHED = {
     **dict.fromkeys(["mistral", "tinyllama"], "sentencepiece"),
     **dict.fromkeys(["qwen2_5", "qwen3", "smollm2", "qwen3_training"], "bytes"),
 }
+OTHERS = {"glm4moe": "bytes", "mistral_7b_v0_3": "sentencepiece", "llama3_1_v2": "tiktoken"}
 BUILT_IN = [("tiktoken", "llama3"), ("bytes", "chatml"), ("sentencepiece", "llama2")]
-EVERY = BUILT_IN + [(kind, published(name)) for name, kind in (PUBLISHED | {"glm4moe": "bytes"}).items()]
+EVERY = BUILT_IN + [(kind, published(name)) for name, kind in (PUBLISHED | OTHERS).items()]
 every_template = pytest.mark.parametrize(("kind", "choice"), EVERY, ids=[Path(choice).name for _, choice in EVERY])
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Gives a <sum>", "parameters": {}}}]
 CALL = {"id": "123456789", "type": "function", "function": {"name": "add", "arguments": {"terms": [1, 2]}}}
@@ -259,10 +261,17 @@ def test_sentencepiece_puts_a_space_after_control_tokens_only_if_legacy(tmp_path
     (tmp_path / "tokenizer.model").write_bytes((folder_of("sentencepiece") / "tokenizer.model").read_bytes())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"legacy": legacy}))
     load_tokenizer([tmp_path]).save(tmp_path / "ours")
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours")
-    theirs.save_pretrained(tmp_path / "theirs")
+    theirs = transformers.LlamaTokenizer.from_pretrained(tmp_path)
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours")
+    # Older conversions put the space in with a normalizer, and leave the rest to `legacy`.
+    older = json.loads((tmp_path / "ours" / "tokenizer.json").read_text())
+    steps = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    older |= {"pre_tokenizer": None, "normalizer": {"type": "Sequence", "normalizers": steps}}
+    shutil.copytree(tmp_path / "ours", tmp_path / "older")
+    (tmp_path / "older" / "tokenizer.json").write_text(json.dumps(older))
     source = Path(published("tinyllama")).read_text()
     expected = theirs.apply_chat_template(CHAT, chat_template=source, return_dict=False)
     assert ("</s> \n" in tokenizer_of("sentencepiece").decode(expected)) == legacy
-    for folder in (tmp_path, tmp_path / "ours", tmp_path / "theirs"):
+    assert exported.apply_chat_template(CHAT, chat_template=source, return_dict=False) == expected
+    for folder in (tmp_path, tmp_path / "ours", tmp_path / "older"):
         assert ChatTemplate(source, load_tokenizer([folder])).encode(CHAT).ids == expected
