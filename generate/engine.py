@@ -111,7 +111,7 @@ class Engine:
 def _choose(model: Llama, hidden: Tensor, searches: Sequence[Search]) -> None:
     """Advance the searches, given the last hidden state of each of their live hypotheses."""
     rows = [Row(search, hypothesis) for search in searches for hypothesis in search.live]
-    options = iter(propose(model.lm_head(hidden).float(), hidden, rows))
+    options = iter(propose(model.lm_head(hidden), hidden, rows))
     for search in searches:
         search.advance(list(islice(options, len(search.live))))
 

@@ -15,6 +15,7 @@ from .completion import FilterStep
 from .search import Greedy, Hypothesis, Option, Record, Sample, Search
 
 _CANDIDATES_SHOWN = 5
+_CPU_CHUNK_LOGITS = 400_000  # the filters make many passes, which are twice as fast on logits that stay in cache
 
 
 class Row(NamedTuple):
@@ -25,16 +26,21 @@ class Row(NamedTuple):
 def propose(logits: Tensor, hidden: Tensor, rows: Sequence[Row]) -> list[list[Option]]:
     """Each row's options, best first: one if it is greedy or sampled, many if it is a beam."""
     options: dict[int, list[Option]] = {}
+    chunk = max(_CPU_CHUNK_LOGITS // logits.shape[-1], 1) if logits.is_cpu else len(rows)
     for method in (Greedy, Sample, BeamSearch):
-        if places := [place for place, row in enumerate(rows) if type(row.search) is method]:
-            alike = _propose_alike(logits[places], hidden[places], [rows[place] for place in places], method)
+        of_method = [place for place, row in enumerate(rows) if type(row.search) is method]
+        for places in (of_method[start : start + chunk] for start in range(0, len(of_method), chunk)):
+            index = torch.tensor(places, device=logits.device)
+            alike = _propose_alike(
+                logits.index_select(0, index).float(), hidden[index], [rows[place] for place in places]
+            )
             options.update(zip(places, alike, strict=True))
     return [options[place] for place in range(len(rows))]
 
 
-def _propose_alike(logits: Tensor, hidden: Tensor, rows: list[Row], method: type[Search]) -> list[list[Option]]:
+def _propose_alike(logits: Tensor, hidden: Tensor, rows: list[Row]) -> list[list[Option]]:
     """The same, for rows that share a method."""
-    hypotheses = [row.hypothesis for row in rows]
+    method, hypotheses = type(rows[0].search), [row.hypothesis for row in rows]
     logprobs = logits.log_softmax(-1)
     # Beams add up log-probabilities, so theirs are what the penalty acts on, as in transformers.
     stages = _constrain(logprobs if method is BeamSearch else logits, hypotheses)

@@ -40,8 +40,8 @@ class KVCache:
     def __init__(self, model: Llama) -> None:
         self.model, config = model, model.config
         self.lanes: list[Lane] = []
-        shape = (config.num_hidden_layers, 2, 0, 0, config.num_key_value_heads, config.head_dim)
-        self.store = model.embed_tokens.weight.new_zeros(shape)  # [layers, keys and values, N, L, G, d]
+        shape = (config.num_hidden_layers, 2, 0, config.num_key_value_heads, 0, config.head_dim)
+        self.store = model.embed_tokens.weight.new_zeros(shape)  # [layers, keys and values, N, G, L, d]
         self.length = 0  # no lane uses a slot past this
 
     def prefill(self, prompts: Sequence[Sequence[int]], room: int = 0) -> tuple[Tensor, list[Trail]]:
@@ -80,37 +80,41 @@ class KVCache:
         wanted = {trail.lane for trail in trails}
         for lane in [lane for lane in reversed(self.lanes) if lane not in wanted]:
             if (last := self.lanes.pop()) is not lane:
-                self.store[:, :, lane.index, : self.length] = self.store[:, :, last.index, : self.length]
+                used = self.store[..., : self.length, :]
+                used[:, :, lane.index] = used[:, :, last.index]
                 self.lanes[lane.index], last.index = last, lane.index
         self.length = self.length if self.lanes else 0
 
     def _reserve(self, lanes: int, slots: int) -> None:
         """Grow by a share of the size, so that it is rare. Zeros, because a masked NaN would still spread."""
         old = self.store
-        if lanes > old.shape[2] or slots > old.shape[3]:
-            store = old.new_zeros(*old.shape[:2], lanes + lanes // 4, slots + slots // 4, *old.shape[4:])
-            used = np.s_[:, :, : len(self.lanes), : self.length]
+        layers, _, old_lanes, heads, old_slots, head_dim = old.shape
+        if lanes > old_lanes or slots > old_slots:
+            store = old.new_zeros(layers, 2, lanes + lanes // 4, heads, slots + slots // 4, head_dim)
+            used = np.s_[:, :, : len(self.lanes), :, : self.length]
             store[used] = old[used]
             self.store = store
 
 
 class _Writer:
-    """Puts a pass's keys and values into the given cells of the store, one cell for each token."""
+    """Puts a pass's keys and values into the store: its tokens go to these slots of these lanes, in order."""
 
-    def __init__(self, store: Tensor, cells: NDArray[np.int64]) -> None:
-        self.flat = store.flatten(2, 3).flatten(0, 1).unbind()  # keys, values, keys, …, each [N · L, G, d]
-        self.cells = torch.from_numpy(cells).to(store.device)
+    def __init__(self, store: Tensor, places: list[Trail]) -> None:
+        heads, capacity = store.shape[3:5]
+        self.flat = store.flatten(2, 4).flatten(0, 1).unbind()  # keys, values, keys, …, each [N · G · L, d]
+        first_head = np.concatenate([lane.index * heads * capacity + slots for lane, slots in places])
+        self.cells = torch.from_numpy((first_head[:, None] + np.arange(heads) * capacity).ravel()).to(store.device)
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> None:
-        self.flat[2 * layer].index_copy_(0, self.cells, k)
-        self.flat[2 * layer + 1].index_copy_(0, self.cells, v)
+        self.flat[2 * layer].index_copy_(0, self.cells, k.flatten(0, 1))
+        self.flat[2 * layer + 1].index_copy_(0, self.cells, v.flatten(0, 1))
 
 
 class _Prefill(_Writer):
     """The layout of whole prompts: attention as in training, with the keys and values saved on the way."""
 
     def __init__(self, store: Tensor, packed: Packed, trails: list[Trail]) -> None:
-        super().__init__(store, np.concatenate([lane.index * store.shape[3] + slots for lane, slots in trails]))
+        super().__init__(store, trails)
         self.packed, self.positions = packed, packed.positions
         self.rows = torch.cat([span.rows for span in packed.spans]).to(store.device)
 
@@ -124,9 +128,9 @@ class _Step(_Writer):
 
     def __init__(self, cache: KVCache, trails: list[Trail]) -> None:
         store, config, lanes, length = cache.store, cache.model.config, len(cache.lanes), cache.length
-        super().__init__(store, np.array([lane.index * store.shape[3] + slots[-1] for lane, slots in trails]))
+        super().__init__(store, [Trail(lane, slots[-1:]) for lane, slots in trails])
         self.positions = torch.tensor([len(slots) - 1 for _, slots in trails], device=store.device)
-        self.cached = store[:, :, :lanes, :length].transpose(3, 4).flatten(0, 1).unbind()  # each [N, G, L, d]
+        self.cached = store[:, :, :lanes, :, :length].flatten(0, 1).unbind()  # each [N, G, L, d]
 
         # An [N, W] grid of the tokens. A lane with fewer than W repeats its last, so no query is left with no keys.
         by_lane: list[list[int]] = [[] for _ in range(lanes)]

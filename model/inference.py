@@ -1,61 +1,56 @@
 """Makes a loaded model faster at decoding, from outside. It computes the same, but can no longer train or be saved.
 
-A decoding step reads every weight once for a handful of rows, so its cost is memory traffic and per-call overhead.
+A decoding step reads every weight once for a handful of rows, so its cost is memory traffic and the number of calls.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from .config import Config
-from .llama import Attention, Block, Llama
+from .layout import Layout
+from .llama import Attention, Block, Llama, RMSNorm
+from .rope import Rotation
+
+Layer = Callable[[Tensor], Tensor]
 
 _TYPICAL_ROWS = 8  # oneDNN picks a weight layout for this many rows; it serves any number
 
 
 @torch.no_grad()
 def prepare_for_inference(model: Llama) -> Llama:
-    """Fuse the projections that share an input, and on a CPU store the weights as oneDNN reads them. In place."""
+    """Fuse the projections that share an input, and on a CPU swap in faster kernels. In place."""
     for block in model.layers:
         assert isinstance(block, Block)
-        block.self_attn = FusedAttention(model.config, block.self_attn)
+        _replace(block, "self_attn", FusedAttention(model.config, block.self_attn))
         mlp = block.mlp
         if not mlp.fused_gate_up:
             mlp.gate_up_proj, mlp.fused_gate_up = _stacked(mlp.gate_proj, mlp.up_proj), True
             del mlp.gate_proj, mlp.up_proj
-        _prepack(block)
-    _prepack(model)
+        _use_cpu_kernels(block)  # block by block, so that the model is never held twice
+    _use_cpu_kernels(model)
     return model.eval().requires_grad_(False)
 
 
-class FusedAttention(Attention):
-    """Queries, keys and values from one matrix product."""
+class FusedAttention(nn.Module):
+    """`Attention` with one matrix product for queries, keys and values, and one rotation for queries and keys."""
 
     def __init__(self, config: Config, plain: Attention) -> None:
-        with torch.device("meta"):
-            super().__init__(config, plain.layer)
-        for name, child in plain.named_children():
-            setattr(self, name, child)
-        self.qkv_proj = _stacked(self.q_proj, self.k_proj, self.v_proj)
-        self.head_counts = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-        del self.q_proj, self.k_proj, self.v_proj
-
-    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self.qkv_proj(x).view(x.shape[0], -1, self.head_dim).split_with_sizes(self.head_counts, 1)
-        return q, k, v
-
-
-class PrepackedLinear(nn.Module):
-    """A linear layer whose weight is stored in the order in which oneDNN's kernel reads it."""
-
-    def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_ROWS)
-        self.offset = None if linear.bias is None else linear.bias.detach()
-        self.multiply = torch.ops.mkldnn._linear_pointwise.default
+        self.layer, self.window, self.head_dim = plain.layer, plain.window, plain.head_dim
+        self.heads = [config.num_attention_heads, config.num_key_value_heads]
+        self.qkv_proj, self.o_proj = _stacked(plain.q_proj, plain.k_proj, plain.v_proj), plain.o_proj
+        self.norms = nn.ModuleList([plain.q_norm, plain.k_norm]) if plain.qk_norm else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        product: Tensor = self.multiply(x, self.packed, self.offset, "none", [], "")
-        return product
+    def forward(self, x: Tensor, rotate: Rotation, layout: Layout) -> Tensor:
+        qkv = self.qkv_proj(x).view(x.shape[0], -1, self.head_dim)  # [T, H + 2G, d]
+        qk, v = qkv.split_with_sizes([sum(self.heads), self.heads[1]], 1)
+        if self.norms:
+            qk = torch.cat([norm(part) for norm, part in zip(self.norms, qk.split(self.heads, 1), strict=True)], 1)
+        q, k = rotate(qk).split_with_sizes(self.heads, 1)
+        x = self.o_proj(layout.attend(self.layer, q, k, v, self.window).flatten(1))
+        return x
 
 
 def _stacked(*layers: nn.Linear) -> nn.Linear:
@@ -67,17 +62,38 @@ def _stacked(*layers: nn.Linear) -> nn.Linear:
     return stacked
 
 
-def _prepack(module: nn.Module) -> None:
-    for name, child in module.named_children():
-        if not isinstance(child, nn.Linear):
-            _prepack(child)
-        elif _onednn_multiplies(child.weight):
-            setattr(module, name, PrepackedLinear(child))
+def _use_cpu_kernels(module: nn.Module) -> None:
+    for name, child in list(module.named_children()):
+        if isinstance(child, nn.Linear) and _onednn_multiplies(child.weight):
+            _replace(module, name, _prepacked(child))
+        elif isinstance(child, RMSNorm) and child.weight.is_cpu and not isinstance(module, nn.ModuleList):
+            _replace(module, name, _mirrored(child))
+        else:
+            _use_cpu_kernels(child)
+
+
+def _replace(module: nn.Module, name: str, layer: object) -> None:
+    """The replacements are plain functions: the bookkeeping of a module call costs as much as a small kernel."""
+    delattr(module, name)
+    setattr(module, name, layer)
 
 
 def _onednn_multiplies(weight: Tensor) -> bool:
     if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
         return False
-    return weight.dtype == torch.float32 or (
-        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
+
+
+def _prepacked(linear: nn.Linear) -> Layer:
+    """The same layer, with its weight stored in the order in which oneDNN's kernel reads it."""
+    weight, bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_ROWS), linear.bias
+    multiply: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, weight, bias, "none", [], "")
+
+
+def _mirrored(norm: RMSNorm) -> Layer:
+    """On a CPU, RMSNorm is eight kernels and LayerNorm one. [x, -x] has mean 0, so its LayerNorm is its RMSNorm."""
+    size, eps, weight = len(norm.weight), norm.eps, norm.weight.detach().repeat(2)
+    return lambda x: torch.layer_norm(torch.cat([x, -x], -1), [2 * size], weight, None, eps).narrow(-1, 0, size)
