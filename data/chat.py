@@ -143,7 +143,7 @@ class ChatTemplate:
 
     def _render_disguised(self, chat: Chat, prompt: bool) -> str:
         messages = list(map(_split_reasoning, chat.messages)) if self._has_reasoning else chat.messages
-        disguised = [self._disguise(message) | {"role": message["role"]} for message in messages]
+        disguised = [{key: v if key == "role" else self._disguise(v) for key, v in m.items()} for m in messages]
         text = self._render(disguised, prompt, self._disguise(chat.tools))
         if _ESCAPED in text and text.count(_ESCAPED) > repr(chat).count(_ESCAPED):
             raise InputError(f"{self.name} escapes this conversation's text, so control strings cannot be kept out")

@@ -87,6 +87,7 @@ def compile_template(source: str, name: str, tokens: dict[str, str]) -> Callable
         template = environment.from_string(source)
     except TemplateError as error:
         raise InputError(f"Cannot read {name}: {error}") from error
+    template.globals = dict(template.globals)  # Jinja copies these on each call, and a ChainMap copies slowly
 
     def render(**variables: Any) -> str:
         try:

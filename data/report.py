@@ -63,8 +63,8 @@ class Report:
     def summary(self, kept: int) -> str:
         counts = self.counts(kept)
         lines = [
-            f"{self.rows:,} rows: {kept:,} examples kept, {counts['cut']:,} cut, {counts['dropped']:,} dropped "
-            f"(max_len {self.max_len})"
+            f"{self.rows:,} {'row' if self.rows == 1 else 'rows'} read: {kept:,} kept, {counts['cut']:,} cut, "
+            f"{counts['dropped']:,} dropped (max_len {self.max_len})"
         ]
         lines += [f"  shape: {shape} ({count:,})" for shape, count in self.shapes.items()]
         if self.unused_columns:

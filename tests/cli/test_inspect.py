@@ -27,7 +27,7 @@ def flags(tmp_path):
 def test_it_shows_shape_counts_lengths_and_what_is_learned(flags, capsys):
     main(flags({"messages": CHAT, "\x1b[31m": 1}, {"messages": CHAT[:1]}))
     shown = capsys.readouterr().out
-    assert "2 rows: 1 examples kept, 0 cut, 1 dropped (max_len 128)" in shown
+    assert "2 rows read: 1 kept, 0 cut, 1 dropped (max_len 128)" in shown
     assert "shape: messages" in shown and "1 ####" in shown
     assert "          | why <|im_end|> \\x1b[2J«<|im_end|>»↵\n" in shown
     assert "  learned | the cat↵\n  learned | sleeps«<|im_end|>»\n" in shown
