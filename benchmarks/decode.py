@@ -121,6 +121,17 @@ def compare(work: Work, device: str, repeats: int) -> None:
     print_row(work.title, work.in_seconds, figures.pop("ours"), figures)
 
 
+def seconds_to_first_output(command: list[str]) -> float:
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.communicate()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return seconds
+
+
 def compare_start(model: str, dtype: str, device: str, repeats: int) -> None:
     folder = str(find_folder(model))
     flags = ["--model_name_or_path", folder, "--dtype", dtype, "--device", device, "--max_new_tokens", "1"]
@@ -128,8 +139,7 @@ def compare_start(model: str, dtype: str, device: str, repeats: int) -> None:
     ours, theirs = [], []
     for _ in range(repeats):
         for command, seconds in zip(commands, (ours, theirs), strict=True):
-            start = functools.partial(subprocess.run, [sys.executable, "-c", *command], check=True, capture_output=True)
-            seconds.append(timed(start)[1])
+            seconds.append(seconds_to_first_output([sys.executable, "-uc", *command]))
     print_row("Process start to first token", True, ours, {"sdpa": theirs})
 
 

@@ -52,12 +52,12 @@ def top_p(logits: Tensor, p: Tensor) -> Tensor:
     """
     p = (p - _ROUNDING).masked_fill(p >= 1, math.inf)
     probs = logits.softmax(-1).double()
-    bands = ((logits.amax(-1, keepdim=True) - logits) * _BANDS_PER_NAT).clamp(max=_BANDS - 1).long()
+    bands = (logits.amax(-1, keepdim=True) - logits).mul_(_BANDS_PER_NAT).clamp_(max=_BANDS - 1).long()
     band_mass = probs.new_zeros(len(probs), _BANDS).scatter_add(-1, bands, probs)
     kept_whole = band_mass.cumsum(-1) < p  # [rows, bands]
     edge = kept_whole.sum(-1, keepdim=True)
 
-    rows, tokens = (bands == edge).nonzero(as_tuple=True)
+    rows, tokens = (bands == edge).nonzero().T.contiguous()
     ahead = (band_mass * kept_whole).sum(-1)[rows] + _mass_ahead(probs[rows, tokens], rows)
     dropped = bands > edge
     dropped[rows, tokens] = (ahead >= p[rows, 0]) & (ahead > 0)
@@ -69,7 +69,7 @@ def _mass_ahead(probs: Tensor, rows: Tensor) -> Tensor:
     order = probs.argsort(descending=True, stable=True)
     order = order[rows[order].argsort(stable=True)]
     running = probs[order].cumsum(0) - probs[order]
-    return running.scatter(0, order, running - running[torch.searchsorted(rows.contiguous(), rows.contiguous())])
+    return running.scatter(0, order, running - running[torch.searchsorted(rows, rows)])
 
 
 def min_p(logits: Tensor, p: Tensor) -> Tensor:

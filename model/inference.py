@@ -29,6 +29,8 @@ def prepare_for_inference(model: Llama) -> Llama:
             mlp.gate_up_proj, mlp.fused_gate_up = _stacked(mlp.gate_proj, mlp.up_proj), True
             del mlp.gate_proj, mlp.up_proj
         _use_cpu_kernels(block)  # block by block, so that the model is never held twice
+        for name in ("self_attn", "mlp"):
+            _replace(block, name, getattr(block, name).forward)
     _use_cpu_kernels(model)
     return model.eval().requires_grad_(False)
 
@@ -73,7 +75,7 @@ def _use_cpu_kernels(module: nn.Module) -> None:
 
 
 def _replace(module: nn.Module, name: str, layer: object) -> None:
-    """The replacements are plain functions: the bookkeeping of a module call costs as much as a small kernel."""
+    """Plain functions stand in for modules, because the bookkeeping of a module call costs a small kernel's time."""
     delattr(module, name)
     setattr(module, name, layer)
 
