@@ -51,8 +51,8 @@ class FusedAttention(nn.Module):
         if self.norms:
             qk = torch.cat([norm(part) for norm, part in zip(self.norms, qk.split(self.heads, 1), strict=True)], 1)
         q, k = rotate(qk).split_with_sizes(self.heads, 1)
-        x = self.o_proj(layout.attend(self.layer, q, k, v, self.window).flatten(1))
-        return x
+        output: Tensor = self.o_proj(layout.attend(self.layer, q, k, v, self.window).flatten(1))
+        return output
 
 
 def _stacked(*layers: nn.Linear) -> nn.Linear:
