@@ -4,6 +4,7 @@ An accelerator wants one large kernel for all sequences. A CPU wants matrix prod
 Shapes: T tokens, S sequences, L tokens of one sequence, H query heads, G key-value heads, d head size.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-QUERY_BLOCK = 128
+QUERY_BLOCK, KEY_MULTIPLE = 128, 32
 
 
 class Span(NamedTuple):
@@ -54,22 +55,35 @@ def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, spans: list[Span], wind
     """A block of queries at a time, against only the keys that it can see."""
     # The H / G query heads that share a key head become extra rows of one product.
     grouped = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)).transpose(0, 1)  # [G, T, H/G, d]
-    mixed: Tensor = _Blockwise.apply(grouped, k.transpose(0, 1), v.transpose(0, 1), spans, window)
+    k, v = k.transpose(0, 1).contiguous(), v.transpose(0, 1).contiguous()  # [G, T, d]
+    mixed: Tensor = _Blockwise.apply(grouped, k, v, spans, window)
     return mixed.transpose(0, 1).flatten(1, 2)
+
+
+@functools.lru_cache(maxsize=32)  # every layer asks for the same few
+def _mask(queries: range, keys: int, repeats: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    """What to add to the scores of these positions against the first `keys`, with a row for each query head."""
+    hidden = hidden_from(torch.tensor(queries).repeat_interleave(repeats), torch.arange(keys), window)
+    return torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def _key_rows(span: Span) -> Tensor:
+    """Softmax is three times as fast on whole vector registers. The filler is in every query's future."""
+    return F.pad(span.rows, (0, -len(span.rows) % KEY_MULTIPLE), value=span.own.stop - 1)
 
 
 def _weight_blocks(q: Tensor, keys: Tensor, span: Span, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
     """For each block of a sequence's own queries: their rows, the keys in sight, and the attention weights."""
-    positions = torch.arange(len(span.rows))
-    for start in range(span.own.start, span.own.stop, QUERY_BLOCK):
-        block = slice(start, min(start + QUERY_BLOCK, span.own.stop))
-        first, end = (row + len(span.rows) - span.own.stop for row in (block.start, block.stop))  # as positions
-        seen = slice(0 if window is None else max(first - window + 1, 0), end)
-        scores = q[:, block].flatten(1, 2) @ keys[:, seen].mT  # [G, block · H/G, seen]
-        masked = first if window is None else seen.start  # with no window, every earlier key is in sight
-        hidden = hidden_from(positions[first:end], positions[masked:end], window)
-        bias = torch.zeros(hidden.shape, dtype=q.dtype).masked_fill_(hidden, -torch.inf)
-        scores.unflatten(1, (end - first, -1))[..., masked - seen.start :] += bias[:, None]
+    row_of_first = span.own.stop - len(span.rows)  # as if the sequence shared nothing
+    shared = span.own.start - row_of_first
+    for edge in range(shared - shared % QUERY_BLOCK, len(span.rows), QUERY_BLOCK):
+        first, end = max(edge, shared), min(edge + QUERY_BLOCK, len(span.rows))  # positions
+        block = slice(row_of_first + first, row_of_first + end)
+        seen = slice(0 if window is None else max(edge - window, 0), min(edge + QUERY_BLOCK, keys.shape[1]))
+        scores = torch.bmm(q[:, block].flatten(1, 2), keys[:, seen].mT)  # [G, block · H/G, seen]
+        masked = edge if window is None else seen.start  # with no window, every earlier key is in sight
+        mask = _mask(range(first - masked, end - masked), seen.stop - masked, q.shape[2], window, q.dtype)
+        scores[..., masked - seen.start :].add_(mask)
         yield block, seen, scores.softmax(-1)
 
 
@@ -78,13 +92,15 @@ class _Blockwise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: list[Span], window: int | None) -> Tensor:
+        # A sequence that is wholly the beginning of another has no queries of its own.
+        ctx.spans, ctx.window = [span for span in spans if span.own.stop > span.own.start], window
         ctx.save_for_backward(q, k, v)
-        ctx.spans, ctx.window = spans, window
         mixed = torch.empty_like(q)
-        for span in spans:
-            keys, values = k.index_select(1, span.rows), v.index_select(1, span.rows)  # [G, L, d]
+        for span in ctx.spans:
+            rows = _key_rows(span)
+            keys, values = k.index_select(1, rows), v.index_select(1, rows)  # [G, L, d]
             for block, seen, weights in _weight_blocks(q, keys, span, window):
-                mixed[:, block] = (weights @ values[:, seen]).unflatten(1, (-1, q.shape[2]))
+                mixed[:, block] = weights.bmm(values[:, seen]).unflatten(1, (-1, q.shape[2]))
         return mixed
 
     @staticmethod
@@ -93,15 +109,16 @@ class _Blockwise(torch.autograd.Function):
         grad_q = torch.empty_like(q)
         grad_k, grad_v = torch.zeros(2, *k.shape, dtype=torch.float32)
         for span in ctx.spans:
-            keys, values = k.index_select(1, span.rows), v.index_select(1, span.rows)
+            rows = _key_rows(span)
+            keys, values = k.index_select(1, rows), v.index_select(1, rows)
             grad_keys, grad_values = torch.zeros(2, *keys.shape, dtype=torch.float32)
             for block, seen, weights in _weight_blocks(q, keys, span, ctx.window):
                 grad_mixed = grad[:, block].flatten(1, 2)
-                grad_scores = torch._softmax_backward_data(grad_mixed @ values[:, seen].mT, weights, -1, q.dtype)
-                grad_q[:, block] = (grad_scores @ keys[:, seen]).unflatten(1, (-1, q.shape[2]))
-                grad_keys[:, seen] += grad_scores.mT @ q[:, block].flatten(1, 2)
-                grad_values[:, seen] += weights.mT @ grad_mixed
+                grad_scores = torch._softmax_backward_data(grad_mixed.bmm(values[:, seen].mT), weights, -1, q.dtype)
+                grad_q[:, block] = grad_scores.bmm(keys[:, seen]).unflatten(1, (-1, q.shape[2]))
+                grad_keys[:, seen].add_(grad_scores.mT.bmm(q[:, block].flatten(1, 2)))
+                grad_values[:, seen].add_(weights.mT.bmm(grad_mixed))
             # A shared prefix collects gradient from every sequence that names it.
-            grad_k.index_add_(1, span.rows, grad_keys)
-            grad_v.index_add_(1, span.rows, grad_values)
+            grad_k.index_add_(1, rows, grad_keys)
+            grad_v.index_add_(1, rows, grad_values)
         return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None, None

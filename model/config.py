@@ -147,8 +147,8 @@ def _positive(raw: dict[str, Any], key: str, default: int | None = None, kind: t
 
 def _parse_rope(raw: dict[str, Any]) -> RopeConfig:
     # transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 puts both in `rope_parameters`.
-    rope = raw | (raw.get("rope_parameters") or {}) | (raw.get("rope_scaling") or {})
-    kind = rope.get("rope_type") or rope.get("type") or "default"
+    new, old = raw.get("rope_parameters") or {}, raw.get("rope_scaling") or {}
+    rope, kind = raw | new | old, (old or new).get("rope_type") or (old or new).get("type") or "default"
     if kind not in _ROPE_KEYS:
         raise InputError(f"RoPE type {kind!r} is not implemented. These are: {', '.join(_ROPE_KEYS)}.")
     is_glm, rotated_share = raw["model_type"] == "glm", _positive(rope, "partial_rotary_factor", 1, float)

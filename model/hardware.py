@@ -1,5 +1,8 @@
 """Defaults that follow the machine."""
 
+import ctypes
+import platform
+
 import torch
 
 
@@ -14,3 +17,11 @@ def default_dtype(device: torch.device) -> torch.dtype:
     else:
         native = torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large freed tensor back to the kernel, and the next step then pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)

@@ -1,7 +1,9 @@
 """From `--model_name_or_path` to a folder on disk."""
 
+import functools
 import re
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError, read_json
 
@@ -17,18 +19,25 @@ def find_folder(name_or_path: str | Path, weights: bool = True) -> Path:
         return path
     if path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name_or_path)):
         raise InputError(f"{name_or_path} is neither a model folder nor a Hugging Face name such as owner/model.")
+    return _download(str(name_or_path), weights)
 
-    from huggingface_hub import snapshot_download  # slow to import, and local folders do without it
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+@functools.cache  # each call asks the hub for the latest revision
+def _download(name: str, weights: bool) -> Path:
+    # Slow to import, and local folders do without them.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SilentIfCached(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2})  # type: ignore[no-untyped-call]
 
     try:
-        if not weights:
-            with disable_progress_bars():
-                return Path(snapshot_download(str(name_or_path), allow_patterns=_SMALL_FILES))
-        return Path(snapshot_download(str(name_or_path), allow_patterns=_SMALL_FILES + _WEIGHT_FILES))
+        patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SilentIfCached))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise InputError(f"{name_or_path} is not a folder here, and Hugging Face did not serve it: {reason}") from error
+        raise InputError(f"{name} is not a folder here, and Hugging Face did not serve it: {reason}") from error
 
 
 def base_name(folder: Path) -> str | None:

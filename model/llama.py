@@ -6,12 +6,12 @@ Modules carry the names that Hugging Face checkpoints use.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .config import Config
 from .head import OutputHead
+from .kernels import rms_norm, swiglu
 from .layout import Layout
 from .rope import Rotation
 
@@ -109,7 +109,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, -1) if self.fused_gate_up else (self.gate_proj(x), self.up_proj(x))
-        x = self.down_proj(F.silu(gate) * up)
+        x = self.down_proj(swiglu(gate, up))
         return x
 
 
@@ -122,4 +122,4 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps)

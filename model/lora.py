@@ -101,5 +101,6 @@ def untrained_rows(table: Tensor, ids: list[int]) -> list[int]:
         norms.append(part.float().norm(dim=1))
         likeness.append(F.normalize(rows) @ F.normalize(part.float()).T)
     near_zero = rows.norm(dim=1) < 0.1 * torch.cat(norms).median()
-    has_twin = (torch.cat(likeness, 1) > 0.99).sum(1) > 1  # every row is like itself
+    # In SmolLM2, a chat token's cosine to its nearest row is 0.9998 before fine-tuning and at most 0.993 after.
+    has_twin = (torch.cat(likeness, 1) > 0.998).sum(1) > 1  # every row is like itself
     return [token for token, untrained in zip(ids, near_zero | has_twin, strict=True) if untrained]

@@ -168,10 +168,9 @@ def _other_reference(name: str, tokenizer: Tokenizer, train: Split) -> Policy:
 
 
 def _fingerprint(policy: Policy) -> str:
-    """Of its maths and its weights, wherever they are stored."""
-    merged = policy.source and policy.source.lora
-    parts = [repr(policy.config), repr(merged), *map(folders.checksum, policy.files())]
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+    """Of the contents of its files, so that the model may move."""
+    contents = [json.dumps(policy.config.raw, sort_keys=True), *map(folders.checksum, policy.files())]
+    return hashlib.sha256(" ".join(contents).encode()).hexdigest()
 
 
 def _check_same_run(job: Job, checkpoint: Path) -> None:

@@ -1,5 +1,6 @@
 """AdamW, and its fp32 state as whole named tensors, whichever way ZeRO has cut them up."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,22 +15,31 @@ from .arguments import TrainingArguments
 
 Engine = Any  # DeepSpeed carries no annotations
 MOMENTS = ("exp_avg", "exp_avg_sq")
+MOST_GROUPS, SMALLEST_GROUP = 64, 2**21
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-def _decay_groups(model: nn.Module) -> list[list[nn.Parameter]]:
-    # By name, because under ZeRO-3 every parameter is an empty vector.
-    trained = [(name.endswith(("norm.weight", "bias")), p) for name, p in model.named_parameters() if p.requires_grad]
-    return [[p for exempt, p in trained if not exempt], [p for exempt, p in trained if exempt]]
+def _groups(model: nn.Module) -> list[tuple[bool, list[nn.Parameter]]]:
+    """The trained parameters in groups, each with whether weight decay applies to it.
+
+    ZeRO updates a group at a time through an fp32 copy of its gradient, so small groups save four bytes a parameter.
+    """
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    # Under ZeRO-3 every parameter is an empty vector, so its size is in `ds_numel` and only its name tells its kind.
+    sizes = {name: getattr(p, "ds_numel", p.numel()) for name, p in trained.items()}
+    limit = max(sum(sizes.values()) // MOST_GROUPS, SMALLEST_GROUP)
+    groups: dict[tuple[bool, int], list[nn.Parameter]] = {}
+    for (name, parameter), end in zip(trained.items(), itertools.accumulate(sizes.values()), strict=True):
+        decays = not name.endswith(("norm.weight", "bias"))
+        groups.setdefault((decays, end // limit if decays else 0), []).append(parameter)
+    return [(decays, parameters) for (decays, _), parameters in groups.items()]
 
 
 def adamw(model: nn.Module, args: TrainingArguments) -> torch.optim.AdamW:
-    decayed, exempt = _decay_groups(model)
-    groups = [{"params": decayed, "weight_decay": args.weight_decay}, {"params": exempt, "weight_decay": 0.0}]
+    groups = [{"params": group, "weight_decay": args.weight_decay * decays} for decays, group in _groups(model)]
     # The loop sets the rate before each update. Zero makes harmless the step that stage 0 takes while it starts.
-    return torch.optim.AdamW(
-        groups, lr=0.0, betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon, fused=True
-    )
+    betas = (args.adam_beta1, args.adam_beta2)
+    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=args.adam_epsilon, fused=True)
 
 
 def set_learning_rate(engine: Engine, rate: float) -> None:
@@ -44,7 +54,7 @@ class OptimizerState:
         self.engine, self.adam, self.stage = engine, engine.basic_optimizer, engine.zero_optimization_stage()
         self.parameters = {stored_name(name): p for name, p in engine.module.named_parameters() if p.requires_grad}
         if self.stage == 0:  # no sharding, and no accessors: the optimizer holds one fp32 tensor per parameter
-            working = [p for group in _decay_groups(engine.module) for p in group]
+            working = [p for _, group in _groups(engine.module) for p in group]
             masters = [p for group in self.adam.param_groups for p in group["params"]]
             self.masters = dict(zip(working, masters, strict=True))
             self.adam.state.clear()  # in 16 bits it has taken that first step, which would skew the bias correction

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..errors import InputError, notice
 from ..model.adapter import PREFIX, ROWS_SUFFIX, write_adapter
 from ..model.config import Config
+from ..model.hub import ADAPTER_CONFIG
 from ..model.llama import Llama
 from ..model.loading import EMBEDDING, HEAD, Source, empty_model, fill, initial_value, trainable_shapes, write_model
 from ..model.lora import LoRAConfig, adapted_layers, untrained_rows
@@ -70,8 +71,10 @@ class Policy:
         """Those that its tensors come from."""
         if self.source is None:
             return []
-        stores = [self.source.weights] + ([self.source.adapter] if self.source.lora else [])
-        return [path for store in stores for path in sorted(set(store.files.values()))]
+        files = sorted(set(self.source.weights.files.values()))
+        if self.source.lora is not None:
+            files += [*set(self.source.adapter.files.values()), self.source.adapter.folder / ADAPTER_CONFIG]
+        return files
 
 
 def _zero3_sharder(engine_config: dict[str, Any]) -> Callable[[nn.Parameter], None]:

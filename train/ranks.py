@@ -14,6 +14,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ..errors import InputError
+from ..model.hardware import keep_freed_memory
 
 Result = TypeVar("Result")
 
@@ -33,6 +34,8 @@ def join() -> None:
     deepspeed.ops.__compatible_ops__ = {}
     _share_cores()
     get_accelerator().set_device(local_rank())
+    if device().type == "cpu":
+        keep_freed_memory()
     # The others wait in a collective while one rank encodes the data or writes a large checkpoint.
     timeout = timedelta(minutes=int(os.environ.get("DEEPSPEED_TIMEOUT", "120")))
     deepspeed.init_distributed(timeout=timeout, verbose=False)

@@ -1,0 +1,113 @@
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from tiny import tiny_model
+
+from llamaloop.cli import merge
+from llamaloop.errors import InputError
+from llamaloop.model.adapter import PREFIX
+from llamaloop.model.layout import pack
+from llamaloop.model.loading import EMBEDDING, Source, empty_model, fill, load_model, stored_name
+from llamaloop.model.lora import untrained_rows
+
+IDS = [1, 7, 2, 99, 250, 1, 31, 8, 2, 17]
+CASES = {
+    "every layer": ("llama", {"target_modules": "all-linear"}),
+    "peft's default layers": ("qwen2", {}),
+    "a pattern": ("mistral", {"target_modules": r".*\.1\.mlp\.(up|down)_proj"}),
+    "fused gate and up": ("glm", {"target_modules": "all-linear"}),
+    "tied rows": ("qwen3", {"target_modules": ["v_proj"], "trainable_token_indices": [1, 2]}),
+    "untied rows": ("llama", {"trainable_token_indices": {"embed_tokens": [1], "lm_head": [2, 7]}}),
+}
+
+
+def peft_adapter(folder, family="llama", **options):
+    tiny_model(folder / "base", family)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=3, lora_alpha=7, task_type="CAUSAL_LM", **options))
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.2)
+    model.save_pretrained(folder / "adapter")
+    return model
+
+
+def our_logits(model):
+    layout = pack([IDS])
+    return model.lm_head(model.hidden_states(layout.tokens, layout))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_and_gradients_match_peft(tmp_path, case):
+    oracle = peft_adapter(tmp_path, CASES[case][0], **CASES[case][1])
+    source = Source(tmp_path / "adapter")
+    model = empty_model(source.config, source.lora)
+    fill(
+        model, lambda name: (source.adapter if name.startswith(PREFIX) else source.weights)[name], torch.float32, "cpu"
+    )
+    logits, expected = our_logits(model), oracle(torch.tensor([IDS])).logits[0]
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+    logits.square().mean().backward()
+    expected.square().mean().backward()
+    torch.testing.assert_close(
+        {stored_name(name): p.grad for name, p in model.named_parameters() if p.requires_grad},
+        {name.replace(".default", ""): p.grad for name, p in oracle.named_parameters() if p.requires_grad},
+        atol=1e-5,
+        rtol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_merged_equals_unmerged(tmp_path, case):
+    expected = peft_adapter(tmp_path, CASES[case][0], **CASES[case][1])(torch.tensor([IDS])).logits[0]
+    torch.testing.assert_close(
+        our_logits(load_model(tmp_path / "adapter", torch.float32, "cpu")), expected, atol=1e-4, rtol=0
+    )
+    argv = [f"--model_name_or_path={tmp_path / 'adapter'}", f"--output_dir={tmp_path / 'merged'}"]
+    merge.main(argv)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(torch.tensor([IDS])).logits[0], expected, atol=1e-4, rtol=0)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template
+    with pytest.raises(InputError, match="not empty"):
+        merge.main(argv)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"use_dora": True},
+        {"use_rslora": True},
+        {"bias": "all"},
+        {"modules_to_save": ["lm_head"]},
+        {"rank_pattern": {"q_proj": 2}},
+        {"layers_to_transform": 0},
+        {"init_lora_weights": "pissa"},
+        {"peft_type": "IA3"},
+        {"an_option_of_next_year": 1},
+    ],
+)
+def test_options_that_are_not_implemented_are_refused_by_name(tmp_path, option):
+    peft_adapter(tmp_path)
+    path = tmp_path / "adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | option))
+    with pytest.raises(InputError, match=next(iter(option))):
+        load_model(tmp_path / "adapter")
+
+
+def test_untrained_rows_are_those_near_zero_or_alike():
+    table = torch.randn(500, 64, generator=torch.Generator().manual_seed(0))
+    table[3] *= 1e-4
+    table[4] = table[400] + 0.01 * table[4]
+    assert untrained_rows(table, [2, 3, 4, 5]) == [3, 4]
+
+
+@pytest.mark.slow
+def test_the_chat_tokens_of_smollm2_are_untrained_only_in_the_base_model():
+    base, instruct = (Source(f"HuggingFaceTB/SmolLM2-135M{suffix}").weights[EMBEDDING] for suffix in ("", "-Instruct"))
+    assert untrained_rows(base, [0, 1, 2]) == [1, 2]
+    assert untrained_rows(instruct, [0, 1, 2]) == []

@@ -1,0 +1,35 @@
+"""A real DeepSpeed rank that runs one training command after another, which spares each test the imports."""
+
+import contextlib
+import gc
+import importlib
+import io
+import json
+import os
+import sys
+import traceback
+
+import faults
+
+from llamaloop.cli.main import TRAINING_FLAGS
+from llamaloop.errors import InputError
+from llamaloop.flags import parse_flags
+
+replies = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+for line in sys.stdin:
+    task, argv, fault = json.loads(line)
+    reply, out, err = {}, io.StringIO(), io.StringIO()
+    injected = getattr(faults, fault[0])(*fault[1:]) if fault else contextlib.nullcontext()
+    try:
+        with injected as seen, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            importlib.import_module(f"llamaloop.train.{task}").main(parse_flags(TRAINING_FLAGS[task], argv))
+        reply["seen"] = seen
+    except InputError as error:
+        reply["error"] = str(error)
+    except SystemExit as stop:
+        reply["exit"] = stop.code
+    except BaseException:
+        reply["crash"] = traceback.format_exc()
+    gc.collect()
+    print(json.dumps(reply | {"stdout": out.getvalue(), "stderr": err.getvalue()}), file=replies, flush=True)

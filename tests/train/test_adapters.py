@@ -1,0 +1,102 @@
+"""LoRA and QLoRA runs, held against peft."""
+
+import json
+import math
+
+import peft
+import pytest
+import textbook
+import torch
+import transformers
+from tiny import tiny_model
+from training import chats, metrics, results, sharded, weights, write_rows
+
+from llamaloop.generate import Decoding, Generator
+from llamaloop.model import nf4
+from llamaloop.train.export import merge_adapter
+
+pytestmark = pytest.mark.slow
+
+
+def with_peft(base, adapter, mode="lora"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    for name, parameter in model.named_parameters():
+        if mode == "qlora" and name.endswith("proj.weight"):
+            parameter.data = nf4.dequantize(nf4.quantize(parameter.data), parameter.shape)
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+
+
+@pytest.mark.parametrize("config", ["zero2", "zero3", "zero3_offload"])
+@pytest.mark.parametrize("mode", ["lora", "qlora"])
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_training_an_adapter_further_follows_peft(two_ranks, flags, rows, tmp_path, task, mode, config):
+    settings = {"train_mode": mode, "deepspeed": sharded(config, tmp_path), "gradient_checkpointing": True}
+    two_ranks.run("sft", flags("sft", 2, "first", lora_rank=3, learning_rate=0.02, **settings))
+    two_ranks.run(task, flags(task, 2, model_name_or_path=tmp_path / "first", **settings))
+
+    oracle = with_peft(tmp_path / "model", tmp_path / "first", mode)
+    history = textbook.train(oracle, rows[task], textbook.sft_loss if task == "sft" else textbook.dpo_loss(oracle))
+    textbook.assert_follows(metrics(tmp_path / "out"), history)
+    exported = with_peft(tmp_path / "model", tmp_path / "out", mode)
+    torch.testing.assert_close(exported.state_dict(), oracle.state_dict(), atol=2e-5, rtol=0)
+    assert all("lora_" in name for name in weights(tmp_path / "out")) and len(weights(tmp_path / "out")) == 2 * 7 * 2
+    if task == "dpo":  # the reference includes the SFT adapter
+        assert metrics(tmp_path / "out")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["lora", "qlora"])
+def test_the_merged_model_and_the_adapter_are_the_model_that_was_trained(one_rank, flags, rows, tmp_path, mode):
+    run = flags(train_mode=mode, learning_rate=0.02, save_strategy="steps")
+    one_rank.run("sft", run | {"eval_data_path": run["train_data_path"]})
+    merge_adapter(str(tmp_path / "out/checkpoint-6"), tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert textbook.sft_loss(merged, rows["sft"]).item() == pytest.approx(
+        results(tmp_path / "out")["eval_loss"], rel=1e-5
+    )
+
+    prompt = [5, 6, 7]
+    [[ours]] = Generator.from_pretrained(tmp_path / "out", dtype="float32").generate(
+        [prompt], Decoding(max_new_tokens=12)
+    )
+    assert ours.token_ids == merged.generate(torch.tensor([prompt]), max_new_tokens=12)[0, 3:].tolist()
+
+    # As a separate reference, or as the start of a full run, the adapter is that same model.
+    one_rank.run(
+        "dpo", flags("dpo", output="dpo", model_name_or_path=tmp_path / "out", ref_model_name_or_path=tmp_path / "out")
+    )
+    assert metrics(tmp_path / "dpo")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize(("family", "config"), [("llama", "zero3"), ("llama_tied", "zero3"), ("llama", "zero2")])
+def test_a_base_model_with_untrained_chat_tokens_learns_to_stop(two_ranks, flags, tmp_path, family, config):
+    base = tiny_model(tmp_path / "base", family)
+    base.model.embed_tokens.weight.data[1:3] = base.lm_head.weight.data[1:3] = 0
+    base.save_pretrained(tmp_path / "base")
+    rows = [[chat[0], {"role": "assistant", "content": "cat"}] for chat in chats(16)]
+    run = flags(
+        "sft", 2, model_name_or_path=tmp_path / "base", train_data_path=write_rows(tmp_path / "cat.jsonl", rows)
+    )
+    run |= {"train_mode": "lora", "learning_rate": 0.03, "max_steps": 24, "gradient_accumulation_steps": 1}
+    run |= {"deepspeed": sharded(config, tmp_path), "eval_data_path": run["train_data_path"]}
+    assert "look untrained" in two_ranks.run("sft", run).stderr
+
+    [[answer]] = Generator.from_pretrained(tmp_path / "out", dtype="float32").generate([rows[0][:1]], Decoding())
+    assert (answer.text, answer.token_ids[-1]) == ("cat", 2)
+    loss = textbook.sft_loss(with_peft(tmp_path / "base", tmp_path / "out"), rows).item()
+    assert loss == pytest.approx(results(tmp_path / "out")["eval_loss"], rel=1e-3)
+
+
+def test_lora_flags_reach_the_adapter_and_conflicts_are_named(one_rank, flags, tmp_path):
+    run = flags(train_mode="lora", lora_rank=2, lora_alpha=5, lora_target_modules="q_proj,down_proj")
+    assert "Training 644 of 30,380 parameters" in one_rank.run("sft", run).stderr
+    options = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert (options["r"], options["lora_alpha"], options["target_modules"]) == (2, 5, ["q_proj", "down_proj"])
+    again = run | {"output_dir": tmp_path / "again"}
+    assert "Did you mean q_proj?" in one_rank.attempt("sft", again | {"lora_target_modules": "qproj"}).error
+    assert "rank 2" in one_rank.attempt("sft", again | {"model_name_or_path": tmp_path / "out", "lora_rank": 4}).error
+    into_base = again | {
+        "model_name_or_path": tmp_path / "out",
+        "output_dir": tmp_path / "model",
+        "overwrite_output_dir": True,
+    }
+    assert "which this run reads" in one_rank.attempt("sft", into_base).error
