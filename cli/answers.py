@@ -42,8 +42,9 @@ def print_pieces(pieces: Iterator[str]) -> None:
     print(flush=True)
 
 
-def report(completion: Completion, decode: Decode) -> None:
+def report(completion: Completion, generator: "Generator") -> None:
     """On standard error: the steps that --explain recorded, and whether the answer was cut short."""
+    decode = generator.tokenizer.decode_continuation  # " the" and "the" are different candidates
     if completion.filter_steps:
         for number, (step, token) in enumerate(zip(completion.filter_steps, completion.token_ids, strict=True), 1):
             notice(_filter_table(number, step, token, decode))

@@ -39,7 +39,7 @@ class Chat:
             if stream.text or stream.completion:  # after Ctrl-C, what was shown stays in the conversation
                 self.turns = [*turns, {"role": "assistant", "content": stream.text}]
         assert stream.completion is not None
-        report(stream.completion, self.generator.tokenizer.decode)
+        report(stream.completion, self.generator)
 
     def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         """The turns, less the oldest if the context is too full for an answer."""

@@ -29,6 +29,7 @@ class GenerateArguments(ModelFlags):
 
     prompt: str | None = flag(None, help="One message from the user.")
     input: Path | None = flag(None, help="A file of prompts, one a row.")
+    columns: Sequence[str] = flag((), help="Map other column names of --input, as in: prompt=query.")
     output: Path | None = flag(None, help="A new file for the results, as JSON lines. Default: standard output.")
     raw: bool = flag(False, help="Continue the text as it stands, with no chat template.")
     json: bool = flag(False, help="Print a JSON line with token ids, log-probabilities and finish reasons.")
@@ -36,6 +37,9 @@ class GenerateArguments(ModelFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("input", "output"):  # no shell has seen the ~ of a --config file
+            if path := getattr(self, name):
+                object.__setattr__(self, name, path.expanduser())
         if (self.prompt is None) == (self.input is None):
             raise InputError("Give either --prompt or --input.")
         if self.raw and self.system is not None:
@@ -62,7 +66,7 @@ def main(argv: Sequence[str]) -> None:
     elif request.streams:
         print_pieces(stream := generator.stream(prompt, arguments.decoding()))
         assert stream.completion is not None
-        report(stream.completion, generator.tokenizer.decode)
+        report(stream.completion, generator)
     else:
         _print_several(generator, request)
 
@@ -85,7 +89,7 @@ def _file_requests(
     generator.request([0], decoding)  # a fault of the flags is not the first row's
 
     def read() -> Iterator[tuple[dict[str, Any], "Request"]]:
-        for row in read_prompts(path):
+        for row in read_prompts(path, arguments.columns):
             try:
                 yield row.fields, generator.request(_as_prompt(row.messages, arguments), decoding, row.tools)
             except InputError as error:
@@ -129,4 +133,4 @@ def _print_several(generator: "Generator", request: "Request") -> None:
             print(f"--- {title} ---")
         print(printable(completion.text), flush=True)
         # All beams come from one search, whose steps are shown once.
-        report(completion if index == 0 else replace(completion, beam_steps=None), generator.tokenizer.decode)
+        report(completion if index == 0 else replace(completion, beam_steps=None), generator)

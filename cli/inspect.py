@@ -114,6 +114,6 @@ def show_sequence(tokenizer: Tokenizer, ids: list[int], supervised: list[bool], 
                 marked = "".join(f"«{printable(tokenizer.control_texts[id])}»" for id in run)
                 text += f"{_REVERSE}{marked}{_PLAIN}{tint}" if colour else marked
             else:
-                text += printable(tokenizer.decode(run)).replace("\n", "↵\n")
+                text += printable(tokenizer.decode_continuation(run)).replace("\n", "↵\n")
         for line in text.removesuffix("\n").split("\n"):
             yield f"{'learned' if learned else '':>9} | {tint}{line}{plain}"

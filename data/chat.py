@@ -145,6 +145,8 @@ class ChatTemplate:
         messages = list(map(_split_reasoning, chat.messages)) if self._has_reasoning else chat.messages
         disguised = [{key: v if key == "role" else self._disguise(v) for key, v in m.items()} for m in messages]
         text = self._render(disguised, prompt, self._disguise(chat.tools))
+        if chat.tools and text == self._render(disguised, prompt):
+            raise InputError(f"{self.name} has no place for tools")
         if _ESCAPED in text and text.count(_ESCAPED) > repr(chat).count(_ESCAPED):
             raise InputError(f"{self.name} escapes this conversation's text, so control strings cannot be kept out")
         return text

@@ -6,7 +6,9 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from .vocabularies import LLAMA3_PATTERN, Vocabulary, is_tiktoken, read_ranks, sentencepiece_decoder
+from .vocabularies import LLAMA3_PATTERN, Vocabulary, is_tiktoken, read_ranks
+
+_SENTENCEPIECE_DECODERS = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
 
 
 def as_tokenizer_json(path: Path, vocabulary: Vocabulary, controls: Mapping[int, str]) -> str:
@@ -43,7 +45,7 @@ def _from_sentencepiece(path: Path, controls: Mapping[int, str], leading_ids: li
     unknown = source.id_to_piece(source.unk_id())
     library = Tokenizer(models.BPE(ids, _merges(ranks), unk_token=unknown, fuse_unk=True, byte_fallback=True))
     library.normalizer = normalizers.Replace(" ", "▁")
-    library.decoder = sentencepiece_decoder()
+    library.decoder = decoders.Sequence(_SENTENCEPIECE_DECODERS)
     return _with_controls(library, controls, leading_ids)
 
 
@@ -51,7 +53,7 @@ def _state_first_space(library: Any, after_control: bool) -> None:
     """Say where SentencePiece's extra space goes, in the one form that all of transformers' classes read alike."""
     library.normalizer = None
     library.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="always" if after_control else "first", split=False)
-    library.decoder = decoders.Sequence([sentencepiece_decoder(), decoders.Strip(" ", left=1)])
+    library.decoder = decoders.Sequence([*_SENTENCEPIECE_DECODERS, decoders.Strip(" ", left=1)])
 
 
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:

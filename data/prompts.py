@@ -1,6 +1,6 @@
 """The prompts of `llamaloop generate --input`, from any file that training reads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from ..errors import InputError
 from .files import find_files, read_rows
 from .lines import Row, read_text, whole_lines
 from .messages import Chat, Message, parse_text
+from .options import DataOptions
 from .shapes import Fields, Pair, describe_keys, parse_conversation, parse_row
 
 
@@ -20,23 +21,25 @@ class PromptRow:
     tools: list[Any] = field(default_factory=list)
 
 
-def read_prompts(path: str | Path) -> Iterator[PromptRow]:
+def read_prompts(path: str | Path, columns: Sequence[str] = ()) -> Iterator[PromptRow]:
     """One prompt a row, lazily. In a text file, each line that is not blank is a prompt."""
+    names = DataOptions(columns=columns).column_names()
     for file in find_files([path]):
-        for row in read_rows(file):
+        for row in read_rows(file, names):
             if isinstance(row.value, Path):
-                lines = whole_lines(file, read_text(file))
-                yield from (_to_prompt(Row(f"{file} line {n}", line.rstrip("\n"))) for n, line in lines if line.strip())
+                for number, line in whole_lines(file, read_text(file)):
+                    if line.strip():
+                        yield _to_prompt(Row(f"{file} line {number}", line.rstrip("\n")), {})
             else:
-                yield _to_prompt(row)
+                yield _to_prompt(row, names)
 
 
-def _to_prompt(row: Row) -> PromptRow:
+def _to_prompt(row: Row, names: Mapping[str, str]) -> PromptRow:
     value = {"prompt": row.value} if isinstance(row.value, str) else row.value
     try:
         if row.fault:
             raise InputError(row.fault)
-        chat = _parse_prompt(Fields(value, {}))
+        chat = _parse_prompt(Fields(value, names))
     except InputError as error:
         raise InputError(f"{row.where}: {error}") from error
     return PromptRow(chat.messages, value, row.where, chat.tools)
@@ -52,6 +55,5 @@ def _parse_prompt(fields: Fields) -> Chat:
     while chat.messages and chat.messages[-1]["role"] == "assistant":
         chat.messages.pop()
     if all(message["role"] == "system" for message in chat.messages):
-        keys = describe_keys(fields).partition(" (")[0]
-        raise InputError(f"no prompt in messages, prompt, question, instruction or text; {keys}")
+        raise InputError(f"no prompt in messages, prompt, question, instruction or text; {describe_keys(fields)}")
     return chat

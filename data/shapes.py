@@ -27,6 +27,7 @@ _PARTNERS = {
     **{"output": "instruction", "completion": "prompt", "response": "prompt", "answer": "question"},
 }
 _REJECTED_KEYS = ("rejected", "reject")
+_RIVALS = ({*_CHAT_KEYS, *_QUESTION_KEYS}, {*_CHAT_KEYS, *_ANSWER_KEYS}, {*_REJECTED_KEYS})  # for one part of a row
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 
@@ -50,16 +51,21 @@ class Fields:
 
     def __init__(self, row: Any, names: Mapping[str, str]) -> None:
         self.values = {"text": row} if isinstance(row, Path) else lower_keys(row, "the row")
-        self.values |= {ours: self.values.pop(theirs) for theirs, ours in names.items() if theirs in self.values}
         self.used: list[str] = []
+        self.overruled: set[str] = set()  # a column that the user names wins over those that we would have picked
+        if mapped := {ours: self.values.pop(theirs) for theirs, ours in names.items() if theirs in self.values}:
+            self.values |= mapped
+            self.overruled = {key for keys in _RIVALS if keys & mapped.keys() for key in keys} - mapped.keys()
+            if "chosen" in names and "chosen" not in self.values:  # one side of a pair, taken for SFT
+                self.overruled.update(_REJECTED_KEYS)
 
     def find(self, *keys: str) -> str | None:
         """The first of these keys that has a value. Tables fill unused cells with "", so such a key comes last."""
-        present = [key for key in keys if key in self.values]
+        present = [key for key in keys if key in self.values and key not in self.overruled]
         return next((key for key in present if self.values[key] != ""), present[0] if present else None)
 
     def filled(self, *keys: str) -> str | None:
-        return next((key for key in keys if self.values.get(key, "") != ""), None)
+        return next((key for key in keys if self.values.get(key, "") != "" and key not in self.overruled), None)
 
     def take(self, key: str) -> Any:
         self.used.append(key)
@@ -80,7 +86,7 @@ def parse_row(fields: Fields, prefer_text: bool = False) -> Chat | Pair | Docume
             return parse_conversation(fields)
         if fields.find("chosen", *_REJECTED_KEYS):
             return _parse_pair(fields)
-    if fields.find("text") and (prefer_text or not fields.filled(*_ANSWER_KEYS)):
+    if fields.find("text") and (prefer_text or not fields.filled(*_PARTNERS)):
         text = fields.take("text")
         return Document(text if isinstance(text, Path) else parse_text(text, "text"))
     if key := fields.find(*_PARTNERS):
@@ -156,11 +162,13 @@ def _parse_pair(fields: Fields) -> Pair:
 
     system = [turn for turn in prompt[:1] if turn["role"] == "system"]
     turns = prompt[len(system) :]
-    repeated = any(side[: len(turns)] == turns or side[: len(prompt)] == prompt for side in sides)
+    repeated = not turns or any(turns[0] in side[:2] for side in sides)  # first, or after a system turn
 
     def whole(side: list[Message], key: str) -> Chat:
         if side and side[0]["role"] != "assistant" and (repeated or turns[-1]["role"] != "assistant"):
             # The side is a conversation in itself, and the row's prompt only repeats its start.
+            if turns[1:] and not repeated:
+                raise InputError(f"{key} neither starts as the prompt does nor answers it")
             return Chat(side if side[0]["role"] == "system" else system + side, context.tools)
         if not turns and not any(turn["role"] == "user" for turn in side) and side:
             raise InputError(f"prompt is missing, and {key} is not a whole conversation; {describe_keys(fields)}")

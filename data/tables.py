@@ -17,7 +17,7 @@ _HEADER_SEARCH_LINES = 20
 
 def read_table(path: Path, columns: set[str]) -> Iterator[Row]:
     csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
-    lines = (line for _, line in whole_lines(path, read_text(path)))
+    lines = (line.removeprefix("\ufeff") for _, line in whole_lines(path, read_text(path)))  # `cat` keeps each mark
     top = list(islice(lines, _HEADER_SEARCH_LINES))
     if not top:
         return
@@ -105,6 +105,13 @@ def read_parquet(path: Path) -> Iterator[Row]:
                 number += 1
                 if batch.nbytes > MAX_ROW_CHARACTERS and batch.slice(index, 1).nbytes > MAX_ROW_CHARACTERS:
                     raise InputError(f"{path} row {number}: {TOO_LARGE}.")
-                yield Row(f"{path} row {number}", value)
+                yield Row(f"{path} row {number}", {name: _without_nulls(cell) for name, cell in value.items()})
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all in its column, so a tool call would get other tools' arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

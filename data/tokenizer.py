@@ -8,13 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import InputError, read_json
-from .vocabularies import (
-    is_control,
-    is_tiktoken,
-    read_sentencepiece,
-    read_tiktoken,
-    read_tokenizer_json,
-)
+from .vocabularies import is_control, is_tiktoken, read_sentencepiece, read_tiktoken, read_tokenizer_json
 
 Item = TypeVar("Item")
 
@@ -94,18 +88,18 @@ class Tokenizer:
             spelled += [id] if is_text else chain(*self._vocabulary.encode(list(text or "")))
         return spelled
 
-    def decode(self, ids: Iterable[int], skip_control: bool = False) -> str:
-        """The text, with no clean-up. Ids past the vocabulary, which a padded embedding can emit, give no text."""
-        known = [
-            id
-            for id in map(int, ids)
-            if (not skip_control if id in self.control_ids else 0 <= id < self._vocabulary.size)
-        ]
-        text = "".join(
+    def decode(self, ids: Iterable[int]) -> str:
+        """The inverse of `encode`: the text of ids that start a text, less the space that SentencePiece put first."""
+        text = self.decode_continuation(ids)
+        return text if self._vocabulary.first_space == "never" else text.removeprefix(" ")
+
+    def decode_continuation(self, ids: Iterable[int]) -> str:
+        """Exactly what these ids spell. Ids past the vocabulary, which a padded embedding can emit, give no text."""
+        known = [id for id in map(int, ids) if id in self.control_ids or 0 <= id < self._vocabulary.size]
+        return "".join(
             "".join(self.control_texts[id] for id in run) if control else self._vocabulary.decode(list(run))
             for control, run in groupby(known, self.control_ids.__contains__)
         )
-        return text if self._vocabulary.first_space == "never" else text.removeprefix(" ")
 
     def save(self, folder: Path) -> None:
         """Write files from which both `load_tokenizer` and transformers get these same ids."""

@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -90,13 +91,14 @@ def _take_over_first_space(library: Any, vocabulary: Vocabulary, settings: dict[
         splitter.__setstate__(state(splitter).replace('"add_prefix_space":true', '"add_prefix_space":false').encode())
         library.pre_tokenizer = splitter
     if "▁" in state(library.decoder):
-        library.decoder = sentencepiece_decoder()
+        # The library's decoder also turns a whole run of byte tokens into U+FFFD if its last character is unfinished.
+        bytes_of = cache(lambda id: _piece_bytes(library.id_to_token(id) or ""))
+        vocabulary.decode = lambda ids: b"".join(map(bytes_of, ids)).decode(errors="replace")
 
 
-def sentencepiece_decoder() -> Any:
-    from tokenizers import decoders
-
-    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+def _piece_bytes(piece: str) -> bytes:
+    """SentencePiece writes a space as ▁, and each byte of a rare character as a token such as <0xE7>."""
+    return bytes.fromhex(piece[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", piece) else piece.replace("▁", " ").encode()
 
 
 def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Vocabulary:

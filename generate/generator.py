@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..data.chat import ChatTemplate, load_chat_template
-from ..data.messages import parse_messages
+from ..data.messages import Message, parse_messages
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..errors import InputError, read_json
 from ..model.hub import find_settings
@@ -122,7 +122,9 @@ class Generator:
             raise InputError(
                 f"The prompt has {len(ids):,} tokens, which leaves no room in the model's context of {self.context:,}."
             )
-        return Request(ids, settings, self.stop_ids, self.context, self.tokenizer.decode)
+        # An answer starts a text of its own. What follows raw text goes on from it, and its first space is real.
+        decode = self.tokenizer.decode if isinstance(prompt[0], Mapping) else self.tokenizer.decode_continuation
+        return Request(ids, settings, self.stop_ids, self.context, decode)
 
     def encode(self, prompt: Prompt, tools: Sequence[Any] = ()) -> list[int]:
         """The ids that the model is given for a prompt. `tools` are the functions that a chat may call."""
@@ -137,7 +139,7 @@ class Generator:
             ids = list(map(int, items))
         elif isinstance(self.template, InputError):
             raise InputError(f"{self.template} Raw text (--raw) needs no template.")
-        elif not any(message["content"].strip() for message in parse_messages(items)):
+        elif _asks_nothing(parse_messages(items)):
             raise InputError("The prompt is empty.")
         else:
             ids = self.template.encode(items, add_generation_prompt=True, tools=tools).ids
@@ -145,6 +147,12 @@ class Generator:
         if outside := [id for id in ids if not 0 <= id < size]:
             raise InputError(f"The prompt holds token id {outside[0]}, outside the model's vocabulary of {size:,}.")
         return ids
+
+
+def _asks_nothing(messages: list[Message]) -> bool:
+    """A system message does not make up for an empty question."""
+    turns = [message for message in messages if message["role"] != "system"] or messages
+    return not any(message["content"].strip() for message in turns)
 
 
 def _searches(request: Request) -> list[Search]:

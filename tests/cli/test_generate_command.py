@@ -95,6 +95,15 @@ def test_a_file_is_answered_in_order_with_its_fields_kept(run, generator, tmp_pa
         assert line == row
 
 
+def test_other_columns_can_be_mapped_and_a_tilde_is_home(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "in.csv").write_text("id,Query\n7,why\n")
+    run("--input=~/in.csv", "--output=~/out.jsonl", "--columns", "prompt=query")
+    (plain,) = read_lines(run("--prompt", "why", "--json").out)
+    expected = {"id": "7", "Query": "why", "completions": plain["completions"]}
+    assert read_lines((tmp_path / "out.jsonl").read_text()) == [expected]
+
+
 def test_no_file_is_overwritten(run, tmp_path):
     source, other = (write_rows(tmp_path / name, [{"prompt": "why"}]) for name in ("in.jsonl", "out.jsonl"))
     for output in (source, other):
@@ -135,6 +144,7 @@ def test_results_are_on_disk_while_later_rows_run(run, tmp_path, monkeypatch):
         (["--prompt", "a", "--input", "b"], "--prompt or --input"),
         (["--input", "missing.jsonl"], "missing.jsonl"),
         (["--prompt", ""], "empty"),
+        (["--prompt", " ", "--system", "red"], "empty"),
         (["--prompt", "a", "--top_p", 2], "top_p"),
         (["--prompt", "a", "--raw", "--system", "b"], "--system"),
         (["--prompt", "a", "--batch_size", 0], "batch_size"),

@@ -5,7 +5,7 @@ import json
 import random
 
 import pytest
-from data_helpers import chat, prepare, random_text, write_rows
+from data_helpers import chat, prepare, published, random_text, write_rows
 
 from llamaloop.data.files import read_rows
 from llamaloop.data.lines import MAX_ROW_CHARACTERS
@@ -41,6 +41,7 @@ FORMS = {
     "empty-rows.csv": ",\n" + table(",") + ",\n\n , \n",
     "title.csv": "sep=;\nMy data\n\n" + table(";").replace("prompt;", " Prompt ;"),
     "repeated-header.csv": table(",", ROWS[:1]) + table(",", ROWS[1:]),
+    "joined.csv": table(",", ROWS[:1]) + "\ufeff" + table(",", ROWS[1:]),
     "spaced.csv": table(",").replace('now",', 'now", ').replace("t,r", "t, r").replace(",0", ", 0"),
     "messages.csv": table(",", [{"messages": json.dumps(chat(*row.values()))} for row in ROWS]),
 }
@@ -71,6 +72,17 @@ def test_parquet_gives_the_same_examples(tmp_path, expected):
     for rows in (ROWS, [{"messages": chat(*row.values())} for row in ROWS]):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
         assert prepare(tmp_path / "rows.parquet").fingerprint() == expected
+
+
+@pytest.mark.slow
+def test_parquet_gives_a_tool_call_no_arguments_of_other_tools(tmp_path):
+    import pyarrow.parquet
+
+    calls = [{"name": "add", "arguments": {"a": 1}}, {"name": "weather", "arguments": {"city": "Oslo"}}]
+    rows = [{"messages": [*chat("q"), {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    paths = [tmp_path / "a.parquet", write_rows(tmp_path / "a.jsonl", *rows)]
+    assert len({prepare(path, chat_template=published("qwen2_5")).fingerprint() for path in paths}) == 1
 
 
 def test_several_paths_or_a_folder(tmp_path, expected, capsys):

@@ -37,6 +37,7 @@ CHAT_SHAPES = [
 PAIR_SHAPES = [
     {"prompt": "Hi", "chosen": [*PROMPT, CHOSEN], "rejected": [*PROMPT, REJECTED]},
     {"chosen": [*PROMPT, CHOSEN], "rejected": [*PROMPT, REJECTED], "messages": [*PROMPT, CHOSEN]},
+    {"chosen": [*PROMPT, CHOSEN], "rejected": [*PROMPT, REJECTED], "messages": CHAT[1:]},
     {"prompt": PROMPT, "chosen": [*PROMPT, CHOSEN], "rejected": [*PROMPT, REJECTED]},
     {"prompt": PROMPT, "chosen": [CHOSEN], "rejected": [REJECTED]},
     {"prompt": PROMPT[:2], "chosen": [PROMPT[2], CHOSEN], "rejected": [PROMPT[2], REJECTED]},
@@ -71,6 +72,11 @@ def test_every_shape_of_a_pair_gives_the_same_ids_and_mask(rows, row):
 def test_a_pair_that_parts_early_scores_every_later_answer(rows):
     chosen, rejected = rows({"chosen": chat("q", "a", "r", "b"), "rejected": chat("q", "c")}, task="dpo")[0]
     assert (learned(*chosen), learned(*rejected)) == ("a<|im_end|>b<|im_end|>", "c<|im_end|>")
+
+
+def test_a_prompts_earlier_turns_are_not_lost_to_sides_that_leave_them_out(rows):
+    with pytest.raises(InputError, match="chosen neither starts as the prompt does nor answers it"):
+        rows({"prompt": PROMPT, "chosen": [PROMPT[2], CHOSEN], "rejected": [PROMPT[2], REJECTED]}, task="dpo")
 
 
 def test_pairs_with_nothing_to_compare_are_counted(rows):
@@ -122,6 +128,33 @@ def test_other_column_names_can_be_mapped_and_unused_ones_are_shown(rows):
     assert "columns not used: context" in examples.summary()
     with pytest.raises(InputError, match="Did you mean prompt"):
         DataOptions(columns=["promt=query"])
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "unused"),
+    [
+        ({"prompt": "q", "chosen": chat("q", "a"), "rejected": chat("q", "b")}, "messages=chosen", "prompt, rejected"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "response=chosen", "rejected"),
+        ({"instruction": "q", "output": "b", "revised": "a"}, "response=revised", "output"),
+        ({"messages": chat("r", "b"), "query": "q", "answer": "a"}, "question=query", "messages"),
+    ],
+)
+def test_a_mapped_column_wins_over_the_usual_ones(rows, row, columns, unused):
+    examples = rows(row, columns=[columns])
+    assert examples.fingerprint() == rows({"messages": chat("q", "a")}).fingerprint()
+    assert examples.summary().endswith(f"columns not used: {unused}")
+
+
+def test_a_row_that_lacks_its_answer_is_not_learned_as_its_rendered_copy(rows):
+    row = {"instruction": "q", "output": None, "text": "### Instruction: q ### Response:"}
+    with pytest.raises(InputError, match="output is missing"):
+        rows(row)
+    assert len(rows(row, task="pretrain")) == 1
+
+
+def test_tools_that_the_template_would_skip_are_a_fault(rows):
+    with pytest.raises(InputError, match=r"line 1: .* has no place for tools"):
+        rows({"messages": chat("q", "a"), "tools": [{"name": "add"}]})
 
 
 FAULTS = {

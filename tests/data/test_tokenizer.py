@@ -104,12 +104,12 @@ def test_a_control_token_that_merges_can_reach_is_spelled_out(tmp_path):
     assert load_tokenizer([tmp_path]).encode("<s>") == [0, 1, 2]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "sentencepiece-exported"])
 def test_decoding_odd_ids(kind):
     tokenizer = tokenizer_of(kind)
     ids = [*tokenizer.encode("Hi"), tokenizer.eos_id, tokenizer.vocab_size + 5]
     assert tokenizer.decode(ids) == "Hi" + tokenizer.control_texts[tokenizer.eos_id]
-    assert tokenizer.decode(ids, skip_control=True) == "Hi"
+    assert tokenizer.decode(tokenizer.encode("𠜎𠜎")[:-1]).rstrip("\ufffd") == "𠜎"
     assert set(tokenizer.decode(tokenizer.encode("𠜎")[:-1])) == {"\ufffd"}
 
 

@@ -6,10 +6,11 @@ from importlib.resources import files
 import pytest
 from tiny_decoding import dictate, random_prompts, tiny_pair
 
+from llamaloop.data.tokenizer import load_tokenizer
 from llamaloop.errors import InputError
 from llamaloop.generate import Decoding, Generator
 
-TEXT = "有点聪明 🦙🧑‍🚀 a , b . 𠜎 the end"
+TEXT = "有点聪明 🦙🧑‍🚀 a , b . 𠜎𠜎 the end"
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +18,7 @@ def generator(tmp_path_factory):
     return tiny_pair(tmp_path_factory.mktemp("model"))[0]
 
 
-@pytest.fixture(scope="module", params=["bytes", "sentencepiece"])
+@pytest.fixture(scope="module", params=["bytes", "tokenizer.model", "tokenizer.json"])
 def either(request, generator, tmp_path_factory):
     if request.param == "bytes":
         return generator
@@ -26,11 +27,13 @@ def either(request, generator, tmp_path_factory):
     for path in [*folder.glob("tokenizer*"), *folder.glob("chat_template*")]:
         path.unlink()
     shutil.copy(files("mistral_common") / "data/tokenizer.model.v1", folder / "tokenizer.model")
+    if request.param == "tokenizer.json":  # the same vocabulary, as Llama 2 and every export ship it
+        load_tokenizer([folder]).save(folder)
     return Generator.from_pretrained(folder)
 
 
 def say(generator, text, **settings):
-    script = [*generator.tokenizer.encode(text), 2]
+    script = [*generator.tokenizer.encode_texts([text])[0], 2]
     return generator.stream([5], Decoding(logits_processor=dictate([5], script), **settings))
 
 
@@ -44,6 +47,16 @@ def test_pieces_join_to_the_text_wherever_the_answer_is_cut(either):
     for count in range(1, len(either.tokenizer.encode(TEXT))):
         stream = say(either, TEXT, max_new_tokens=count)
         assert "".join(stream) == stream.completion.text
+
+
+def test_a_continuation_keeps_its_first_space_and_an_answer_gains_none(either):
+    def text(prompt, answer):
+        decoding = Decoding(logits_processor=dictate(either.encode(prompt), [*answer, 2]))
+        return either.generate([prompt], decoding)[0][0].text
+
+    start, whole = either.encode("the cat"), either.encode("the cat runs")
+    assert text("the cat", whole[len(start) :]) == text(start, whole[len(start) :]) == " runs"
+    assert text([{"role": "user", "content": "why"}], either.tokenizer.encode("the cat")) == "the cat"
 
 
 @pytest.mark.parametrize(("stop", "expected"), [("END!", "x EN y "), ("END?", "x EN y END! EN"), ("x", "")])
