@@ -5,7 +5,7 @@ import sys
 
 from ..errors import InputError, exit_on_input_error, suggest
 from ..flags import parse_flags
-from ..train.arguments import DPOArguments, PretrainArguments, SFTArguments
+from ..train.arguments import DPOArguments, PretrainArguments, SFTArguments, TrainingArguments
 
 COMMANDS = {
     "sft": "fine-tune on conversations",
@@ -16,7 +16,11 @@ COMMANDS = {
     "inspect": "show what a data file will teach",
     "merge": "fold a LoRA adapter into its base model",
 }
-TRAINING_FLAGS = {"sft": SFTArguments, "dpo": DPOArguments, "pretrain": PretrainArguments}
+TRAINING_FLAGS: dict[str, type[TrainingArguments]] = {
+    "sft": SFTArguments,
+    "dpo": DPOArguments,
+    "pretrain": PretrainArguments,
+}
 
 
 def main() -> None:

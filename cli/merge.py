@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ..errors import notice
 from ..flags import flag, parse_flags
@@ -14,11 +15,14 @@ class MergeArguments:
 
     model_name_or_path: str = flag(help="The adapter: a folder, a checkpoint or a Hugging Face name.")
     output_dir: Path = flag(help="A new or empty folder.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
+        None, help="Default: the base's, or float32 if that would round away over a tenth of the adapter."
+    )
 
 
 def main(argv: Sequence[str]) -> None:
     args = parse_flags(MergeArguments, argv, "llamaloop merge")
     from ..train.export import merge_adapter  # after parsing, since it brings in torch
 
-    merge_adapter(args.model_name_or_path, args.output_dir.expanduser())
+    merge_adapter(args.model_name_or_path, args.output_dir.expanduser(), args.dtype)
     notice(f"Wrote the merged model to {args.output_dir}.")

@@ -19,14 +19,15 @@ ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"  # despite the name, peft 
 _READ_OPTIONS = {"r", "lora_alpha", "lora_dropout", "target_modules", "trainable_token_indices"}
 # Options that only describe the adapter, or that matter only when another one is set.
 _INERT_OPTIONS = {
-    "base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode", "megatron_core",
+    "base_model_name_or_path", "peft_version", "auto_mapping", "inference_mode", "megatron_core",
     "qalora_group_size", "layers_pattern",
 }  # fmt: skip
 # The values that are implemented. Every other option must be off. Initialisers such as PiSSA change the base weights.
-_ALLOWED_VALUES = {
+_ALLOWED_VALUES: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "task_type": ["CAUSAL_LM"],
     "bias": ["none"],
+    "revision": ["main"],
     "init_lora_weights": [True, "gaussian"],
 }
 

@@ -30,9 +30,11 @@ def hidden_from(query_positions: Tensor, key_positions: Tensor, window: int | No
 
 def padded_rows(spans: list[Span], size: int) -> tuple[Tensor, Tensor]:
     """The stream row for each cell of an [S, L] grid of sequences, and the cell that each row takes its result from."""
-    rows = torch.nn.utils.rnn.pad_sequence([span.rows for span in spans], batch_first=True)
+    # Any row may fill a cell past the end. Different ones, because CUDA adds the gradients of one row in turn.
+    rows = torch.arange(len(spans) * max(len(span.rows) for span in spans)).remainder(size).view(len(spans), -1)
     origin = torch.empty(size, dtype=torch.long)
     for index, span in enumerate(spans):
+        rows[index, : len(span.rows)] = span.rows
         end = index * rows.shape[1] + len(span.rows)
         origin[span.own] = torch.arange(end - (span.own.stop - span.own.start), end)
     return rows, origin

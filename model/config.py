@@ -134,8 +134,8 @@ def config_json(config: Config, dtype_name: str) -> dict[str, Any]:
     if rope.interleaved:
         shared["partial_rotary_factor"] = rope.partial_rotary_factor
     layouts = {"rope_scaling": None if rope.rope_type == "default" else scaling, "rope_parameters": scaling | shared}
-    architecture = f"{config.raw['model_type'].capitalize()}ForCausalLM"
-    return config.raw | shared | layouts | dict(architectures=[architecture], dtype=dtype_name, torch_dtype=dtype_name)  # noqa: C408
+    names = {"architectures": [f"{config.raw['model_type'].capitalize()}ForCausalLM"]}
+    return config.raw | shared | layouts | names | {"dtype": dtype_name, "torch_dtype": dtype_name}
 
 
 def _positive(raw: dict[str, Any], key: str, default: int | None = None, kind: type = int) -> Any:
@@ -164,8 +164,6 @@ def _parse_windows(raw: dict[str, Any]) -> tuple[int | None, ...]:
     if not slides or raw["sliding_window"] is None:
         return tuple(None for _ in layers)
     window = _positive(raw, "sliding_window")
-    if family == "mistral":
-        return tuple(window for _ in layers)
-    if raw.get("layer_types"):
-        return tuple(window if kind == "sliding_attention" else None for kind in raw["layer_types"])
-    return tuple(window if layer >= raw["max_window_layers"] else None for layer in layers)
+    if kinds := raw.get("layer_types"):
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    return tuple(window if family == "mistral" or layer >= raw["max_window_layers"] else None for layer in layers)

@@ -19,6 +19,11 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def avoid_cudnn_attention() -> None:
+    """It builds a plan for each new shape, and without padding hardly two batches have the same shape."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the kernel, and the next step then pays a fault for every page."""
     if platform.libc_ver()[0] == "glibc":

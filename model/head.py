@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .kernels import matmul
+
 # Logits held at once. On a CPU they should stay in cache; an accelerator wants few, large kernels.
 CPU_CHUNK_LOGITS = 1 << 21
 ACCELERATOR_CHUNK_LOGITS = 1 << 26
@@ -36,7 +38,7 @@ def _logit_chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[t
     width = max(budget // max(len(hidden), 1) // 256, 1) * 256
     for start in range(0, len(weight), width):
         words = slice(start, start + width)
-        logits = (hidden @ weight[words].T).float()  # [N, width]
+        logits = matmul(hidden, weight[words].T).float()  # [N, width]
         offset = targets[:, None] - start
         column = offset.clamp(0, logits.shape[1] - 1)
         yield words, logits, column, column == offset
@@ -68,7 +70,7 @@ class _TargetLogProbs(torch.autograd.Function):
             probabilities = logits.sub_(log_sum).exp_()
             grad_logits = probabilities.scatter_add_(1, column, -holds_target.float()).mul_(-grad[:, None])
             grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden += grad_logits @ weight[words]
+            grad_hidden += matmul(grad_logits, weight[words])
             if grad_weight is not None:
-                torch.mm(grad_logits.T, hidden, out=grad_weight[words])
+                grad_weight[words] = matmul(grad_logits.T, hidden)
         return grad_hidden.to(hidden.dtype), grad_weight, None

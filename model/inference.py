@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .config import Config
 from .layout import Layout
 from .llama import Attention, Block, Llama, RMSNorm
+from .lora import LoRALinear
 from .rope import Rotation
 
 Layer = Callable[[Tensor], Tensor]
@@ -23,9 +24,10 @@ def prepare_for_inference(model: Llama) -> Llama:
     """Fuse the projections that share an input, and on a CPU swap in faster kernels. In place."""
     for block in model.layers:
         assert isinstance(block, Block)
-        _replace(block, "self_attn", FusedAttention(model.config, block.self_attn))
-        mlp = block.mlp
-        if not mlp.fused_gate_up:
+        mlp, can_fuse = block.mlp, not any(isinstance(module, LoRALinear) for module in block.modules())
+        if can_fuse:
+            _replace(block, "self_attn", FusedAttention(model.config, block.self_attn))
+        if can_fuse and not mlp.fused_gate_up:
             mlp.gate_up_proj, mlp.fused_gate_up = _stacked(mlp.gate_proj, mlp.up_proj), True
             del mlp.gate_proj, mlp.up_proj
         _use_cpu_kernels(block)  # block by block, so that the model is never held twice

@@ -1,10 +1,26 @@
-"""RMSNorm and SwiGLU with their backward passes written out. Autograd's own would keep three times the activations."""
+"""The model's small operations, where PyTorch's defaults are slow or keep more for the backward pass than it needs."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for matrices. In fp32 on a CPU PyTorch calls MKL, which on AMD has half the speed of oneDNN."""
+    if a.is_cpu and a.dtype == torch.float32 and a.numel() and torch.backends.mkldnn.is_available():
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+        return product
+    return a @ b
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and x.dtype == torch.float32):
+            return super().forward(x)
+        y: Tensor = _Product.apply(x, self.weight)
+        return y if self.bias is None else y + self.bias
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -16,6 +32,20 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     y: Tensor = _SwiGLU.apply(gate, up) if gate.requires_grad else F.silu(gate) * up  # decoding counts each call
     return y
+
+
+class _Product(torch.autograd.Function):
+    """y = x·Wᵀ, through `matmul`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return matmul(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        return matmul(grad, weight), None if x is None else matmul(grad.T, x)
 
 
 class _RMSNorm(torch.autograd.Function):

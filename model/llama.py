@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .config import Config
 from .head import OutputHead
-from .kernels import rms_norm, swiglu
+from .kernels import Linear, rms_norm, swiglu
 from .layout import Layout
 from .rope import Rotation
 
@@ -44,8 +44,8 @@ class Llama(nn.Module):
                 x = checkpoint(block, x, rotate, layout, use_reentrant=False)
             else:
                 x = block(x, rotate, layout)
-        x = self.norm(x)
-        return x
+        hidden: Tensor = self.norm(x)
+        return hidden
 
 
 class Block(nn.Module):
@@ -57,9 +57,9 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
 
     def forward(self, x: Tensor, rotate: Rotation, layout: Layout) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotate, layout)
-        x = x + self.mlp(self.post_attention_layernorm(x))
-        return x
+        h = x + self.self_attn(self.input_layernorm(x), rotate, layout)
+        out: Tensor = h + self.mlp(self.post_attention_layernorm(h))
+        return out
 
 
 class Attention(nn.Module):
@@ -70,10 +70,10 @@ class Attention(nn.Module):
         self.layer, self.window, self.head_dim = layer, config.windows[layer], config.head_dim
         query_size = config.num_attention_heads * config.head_dim
         key_size = config.num_key_value_heads * config.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=config.qkv_bias)
-        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=config.qkv_bias)
-        self.v_proj = nn.Linear(config.hidden_size, key_size, bias=config.qkv_bias)
-        self.o_proj = nn.Linear(query_size, config.hidden_size, bias=config.output_bias)
+        self.q_proj = Linear(config.hidden_size, query_size, bias=config.qkv_bias)
+        self.k_proj = Linear(config.hidden_size, key_size, bias=config.qkv_bias)
+        self.v_proj = Linear(config.hidden_size, key_size, bias=config.qkv_bias)
+        self.o_proj = Linear(query_size, config.hidden_size, bias=config.output_bias)
         self.qk_norm = config.qk_norm
         if config.qk_norm:
             self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
@@ -84,8 +84,8 @@ class Attention(nn.Module):
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         mixed = layout.attend(self.layer, rotate(q), rotate(k), v, self.window)  # [T, H, d]
-        x = self.o_proj(mixed.flatten(1))
-        return x
+        out: Tensor = self.o_proj(mixed.flatten(1))  # [T, D]
+        return out
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[T, D] -> queries [T, H, d], keys [T, G, d] and values [T, G, d]."""
@@ -101,16 +101,16 @@ class FeedForward(nn.Module):
         hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
         self.fused_gate_up = config.fused_gate_up
         if config.fused_gate_up:
-            self.gate_up_proj = nn.Linear(hidden, 2 * inner, bias=bias)
+            self.gate_up_proj = Linear(hidden, 2 * inner, bias=bias)
         else:
-            self.gate_proj = nn.Linear(hidden, inner, bias=bias)
-            self.up_proj = nn.Linear(hidden, inner, bias=bias)
-        self.down_proj = nn.Linear(inner, hidden, bias=bias)
+            self.gate_proj = Linear(hidden, inner, bias=bias)
+            self.up_proj = Linear(hidden, inner, bias=bias)
+        self.down_proj = Linear(inner, hidden, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, -1) if self.fused_gate_up else (self.gate_proj(x), self.up_proj(x))
-        x = self.down_proj(swiglu(gate, up))
-        return x
+        out: Tensor = self.down_proj(swiglu(gate, up))
+        return out
 
 
 class RMSNorm(nn.Module):

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from .adapter import PREFIX, ROWS_SUFFIX, read_adapter
 from .config import Config, config_json, read_config
-from .hardware import default_device, default_dtype
+from .hardware import avoid_cudnn_attention, default_device, default_dtype
 from .hub import base_name, find_folder
 from .llama import Llama
 from .lora import LoRAConfig, apply_lora, linear_layers
@@ -24,11 +25,15 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def load_model(
     name_or_path: str | Path, dtype: torch.dtype | None = None, device: torch.device | str | None = None
 ) -> Llama:
-    """A model ready for inference. An adapter comes merged into its base."""
+    """A model ready for inference, from a model folder or from an adapter folder and its base."""
     device = default_device() if device is None else torch.device(device)
-    source = Source(name_or_path)
-    model = empty_model(source.config)
-    fill(model, source.merged, dtype or default_dtype(device), device)
+    dtype, source = dtype or default_dtype(device), Source(name_or_path)
+    # In 16 bits, merging would round a small adapter away: W + ΔW comes back as W. It stays apart, as in training.
+    apart = source.lora is not None and dtype != torch.float32
+    lora = replace(source.lora, nf4=False, embedding_rows=(), head_rows=()) if source.lora and apart else None
+    avoid_cudnn_attention()
+    model = empty_model(source.config, lora)
+    fill(model, source.unmerged if apart else source.merged, dtype, device)
     return model.eval()
 
 
@@ -126,18 +131,22 @@ class Source:
             redundant.append(HEAD)
         return redundant
 
+    def unmerged(self, name: str) -> Tensor:
+        """One of the adapter's factors, or a base tensor as training saw it: through NF4, or with its trained rows."""
+        if name.startswith(PREFIX):
+            return self.adapter[name]
+        tensor, rows = self.weights[name], PREFIX + name.removesuffix(".weight") + ROWS_SUFFIX
+        if self.lora is not None and self.lora.nf4 and name in self._linear_weights:
+            return dequantize(quantize(tensor), tensor.shape)
+        if self.lora is not None and rows in self.adapter.shapes:
+            ids = self.lora.head_rows if name == HEAD else self.lora.embedding_rows
+            return tensor.float().index_copy(0, torch.tensor(ids), self.adapter[rows].float())
+        return tensor
+
     def merged(self, name: str) -> Tensor:
         """A tensor of the plain model that computes what base and adapter do together: W + (α / r)·B·A, in fp32."""
-        tensor = self.weights[name]
-        if self.lora is None:
-            return tensor
-        if self.lora.nf4 and name in self._linear_weights:
-            tensor = dequantize(quantize(tensor), tensor.shape)
-        module = PREFIX + name.removesuffix(".weight")
-        if f"{module}.lora_A.weight" in self.adapter.shapes:
-            down, up = (self.adapter[f"{module}.lora_{factor}.weight"].float() for factor in "AB")
-            return tensor.float() + self.lora.scale * up @ down
-        if module + ROWS_SUFFIX in self.adapter.shapes:
-            ids = self.lora.head_rows if name == HEAD else self.lora.embedding_rows
-            return tensor.float().index_copy(0, torch.tensor(ids), self.adapter[module + ROWS_SUFFIX].float())
-        return tensor
+        factors = [f"{PREFIX}{name.removesuffix('.weight')}.lora_{factor}.weight" for factor in "AB"]
+        if self.lora is None or factors[0] not in self.adapter.shapes:
+            return self.unmerged(name)
+        down, up = (self.adapter[factor].float() for factor in factors)
+        return self.unmerged(name).float() + self.lora.scale * up @ down

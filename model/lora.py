@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, suggest
 from .head import output_head
+from .kernels import Linear
 from .llama import Llama
 from .nf4 import NF4Linear
 
@@ -76,7 +77,7 @@ def apply_lora(model: Llama, config: LoRAConfig) -> None:
 
 def linear_layers(model: Llama) -> dict[str, nn.Linear]:
     """Every linear layer but the head."""
-    return {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
+    return {name: module for name, module in model.named_modules() if type(module) is Linear}
 
 
 def adapted_layers(model: Llama, config: LoRAConfig) -> list[str]:

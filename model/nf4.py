@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .kernels import matmul
+
 WEIGHT_BLOCK, SCALE_BLOCK = 64, 256
 
 
@@ -88,8 +90,8 @@ class _DequantizedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, shape: tuple[int, int]) -> Tensor:
         ctx.packed, ctx.shape = packed, shape
-        return x @ dequantize(packed, shape).to(x.dtype).T
+        return matmul(x, dequantize(packed, shape).to(x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad @ dequantize(ctx.packed, ctx.shape).to(grad.dtype), None, None
+        return matmul(grad, dequantize(ctx.packed, ctx.shape).to(grad.dtype)), None, None

@@ -39,8 +39,5 @@ class Rotation:
         self.interleaved = rope.interleaved
 
     def __call__(self, x: Tensor) -> Tensor:  # [T, heads, d]
-        if self.interleaved:
-            partner = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-        else:
-            partner = x.roll(x.shape[-1] // 2, -1)
+        partner = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if self.interleaved else x.roll(x.shape[-1] // 2, -1)
         return torch.addcmul(x * self.cos, partner, self.signed_sin)

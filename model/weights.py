@@ -86,7 +86,7 @@ def write_weights(
             shards.append([])
         shards[-1].append(name)
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         path = folder / f"{stem}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
         weight_map |= dict.fromkeys(names, path.name)

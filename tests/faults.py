@@ -61,9 +61,8 @@ def full_disk_from_step(number):
         doomed = full and path.name == "exp_avg.safetensors" and "w" in mode
         return real(Path("/dev/full") if doomed else path, mode, *args, **kwargs)
 
-    with _before_steps(lambda run, step: step.number >= number and full.append(step)):
-        with patch.object(Path, "open", open_):
-            yield
+    with _before_steps(lambda _, step: step.number >= number and full.append(step)), patch.object(Path, "open", open_):
+        yield
 
 
 @contextmanager

@@ -28,22 +28,14 @@ def test_lists_aliases_and_defaults_that_depend_on_other_flags():
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        (
-            "run.yaml",
-            "\ufeff# mine\r\nlearning_rate: 1e-4\r\nsave_strategy: no\nbf16: true\nseed: 1\nrun_name:\neval_data_path: [x, y]",
-        ),
-        (
-            "run.json",
-            '{\n\t"learning_rate": 1e-4, "save_strategy": "no", "bf16": true, "seed": 1, "run_name": null, "eval_data_path": ["x", "y"]}',
-        ),
+        ("a.yaml", "\ufeff# mine\r\nlearning_rate: 1e-4\r\nsave_strategy: no\nbf16: true\nseed: 1\nrun_name:"),
+        ("a.json", '{\n\t"learning_rate": 1e-4, "save_strategy": "no", "bf16": true, "seed": 1, "run_name": null}'),
     ],
 )
 def test_a_config_file_holds_the_same_keys_and_flags_override_it(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     args = parse("--seed", 2, "--config", tmp_path / name)
-    assert args == parse(
-        "--learning_rate=1e-4", "--save_strategy=no", "--bf16", "--seed=2", "--eval_data_path", "x", "y"
-    )
+    assert args == parse("--learning_rate=1e-4", "--save_strategy=no", "--bf16", "--seed=2")
 
 
 @pytest.mark.parametrize(

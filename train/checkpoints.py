@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError, read_json
+from ..errors import InputError, notice, read_json
 from ..model.weights import Weights, write_weights
 from . import folders, ranks
 from .batches import make_batch
@@ -46,7 +46,7 @@ class Progress:
     seconds: float = 0.0
     unlogged: list[dict[str, float]] = field(default_factory=list)  # the steps since the last row of metrics
     loss_scale: dict[str, float] = field(default_factory=dict)
-    wandb_id: str | None = None
+    wandb_id: str = ""
     identity: dict[str, Any] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
@@ -69,7 +69,7 @@ def save_checkpoint(job: Job, state: OptimizerState, progress: Progress) -> None
 
 def load_checkpoint(job: Job, state: OptimizerState, checkpoint: Path) -> Progress:
     progress = Progress(**read_json(checkpoint / folders.STATE))
-    state.put(trained_weights(job, checkpoint))
+    state.put(_trained_weights(job, checkpoint))
     # An update with no examples at rate zero changes nothing, but makes DeepSpeed allocate Adam's moments and
     # refresh its working weights from the masters.
     nothing = make_batch(job.train, job.train.indices[:0], ranks.device())
@@ -85,7 +85,7 @@ def load_checkpoint(job: Job, state: OptimizerState, checkpoint: Path) -> Progre
     return progress
 
 
-def trained_weights(job: Job, checkpoint: Path) -> Fetch:
+def _trained_weights(job: Job, checkpoint: Path) -> Fetch:
     return Weights(checkpoint, "adapter_model" if job.policy.lora else "model").__getitem__
 
 
@@ -93,6 +93,14 @@ def export_model(job: Job, fetch: Fetch) -> None:
     with _partial_folder(job) as folder:
         _write_model(job, folder, job.policy.export_dtype, fetch)
         ranks.on_main(lambda: folders.publish_export(folder))
+
+
+def export_checkpoint(job: Job, checkpoint: Path) -> None:
+    if reason := ranks.on_main(lambda: folders.damage(checkpoint)):
+        raise InputError(f"Cannot export {checkpoint}: {reason}.")
+    notice(f"Exporting {checkpoint}.")
+    # Nothing needs gathering, and the other hosts may not see this disk.
+    export_model(job, _trained_weights(job, checkpoint) if ranks.is_main() else lambda _: torch.empty(0))
 
 
 @contextmanager
@@ -123,12 +131,17 @@ def _write_model(job: Job, folder: Path, dtype: torch.dtype, fetch: Fetch) -> No
 
 def _write_gathered(job: Job, fetch: Fetch, write: Callable[[Fetch], None]) -> None:
     """All ranks gather each tensor in turn, and rank 0 writes it before the next one comes."""
-    tensors = map(fetch, job.policy.shapes)
+    tensors = ((name, fetch(name)) for name in job.policy.shapes)
+
+    def next_tensor(wanted: str) -> Tensor:
+        name, tensor = next(tensors)
+        assert name == wanted, "tensors must be written in the order in which the ranks gather them"
+        return tensor
 
     def take_part() -> None:
         try:
             if ranks.is_main():
-                write(lambda _: next(tensors))
+                write(next_tensor)
         finally:  # even if the disk is full, the other ranks are waiting in the remaining gathers
             collections.deque(tensors, maxlen=0)
 

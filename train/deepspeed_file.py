@@ -103,7 +103,7 @@ def settle_flags(args: Arguments, settings: Settings, world_size: int) -> Argume
         if (value := _explicit(settings, key, kind)) is not None:
             wanted[name] = value
     if wanted.get("bf16") or wanted.get("fp16"):  # turning one on turns the other off
-        wanted = {"bf16": args.bf16 and False, "fp16": False} | wanted
+        wanted = {name: False for name in ("bf16", "fp16") if getattr(args, name)} | wanted
     if "warmup_steps" in wanted:
         wanted["warmup_ratio"] = 0.0
     if (total := _explicit(settings, "train_batch_size", int)) is not None:
@@ -146,11 +146,13 @@ def settle_schedule(schedule: Schedule, settings: Settings) -> Schedule:
     decay, warmup = _DECAY_OF_SCHEDULER[settings["scheduler.type"]], param("warmup_type", str, "log")
     if warmup not in ("log", "linear"):
         raise InputError(f"The DeepSpeed setting scheduler.params.warmup_type must be log or linear, not {warmup!r}.")
+    if (total_steps := param("total_num_steps", int, schedule.total_steps)) != schedule.total_steps:
+        notice(f"The DeepSpeed file's decay ends at step {total_steps}, and the run at step {schedule.total_steps}.")
     first = param("warmup_min_lr", float, schedule.peak * param("warmup_min_ratio", float, 0.0))
     return dataclasses.replace(
         schedule,
         decay=decay,
-        total_steps=param("total_num_steps", int, schedule.total_steps),
+        total_steps=total_steps,
         first=first,
         last=schedule.peak * param("cos_min_ratio", float, 1e-4) if decay == "cosine" else first,
         log_warmup=warmup == "log",

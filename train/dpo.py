@@ -4,6 +4,7 @@ deepspeed train/dpo.py --model_name_or_path MODEL --train_data_path FILE --outpu
 """
 
 import time
+from statistics import fmean
 
 import deepspeed
 from torch import Tensor
@@ -85,7 +86,8 @@ def preference_loss(
 
 
 def mean_chosen_length(split: Split, indices: Indices) -> float:
-    return sum(int(split.examples[int(index)][0][1].sum()) for index in indices) / len(indices)
+    pairs = (split.examples[int(index)] for index in indices)
+    return fmean(int(supervised.sum()) for (_, supervised), _rejected in pairs)
 
 
 if __name__ == "__main__":

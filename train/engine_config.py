@@ -33,6 +33,8 @@ _REFUSED_IF_ON = {
     "zero_optimization.zero_quantized_weights": "it changes the update",
     "zero_optimization.zero_quantized_nontrainable_weights": "use --train_mode qlora",
     "zero_optimization.zero_quantized_gradients": "it changes the update",
+    "zero_optimization.zenflow": "it delays part of the update",
+    "zero_optimization.reflow": "it needs DeepSpeed's own optimizer",
 }
 
 
@@ -44,11 +46,12 @@ def training_dtype(args: TrainingArguments) -> torch.dtype:
     return torch.bfloat16 if args.bf16 else torch.float32
 
 
-def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int, trainable: int) -> dict[str, Any]:
+def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int) -> dict[str, Any]:
     """`args` must already be settled against `settings`."""
     refuse_unknown((key.partition(".")[0] for key in settings), _PASSED_ON | _DECIDED_HERE)
-    for key, reason in _REFUSED_IF_ON.items():
-        if settings.get(key) not in (None, False, "auto"):
+    for key, value in settings.items():
+        reason = _REFUSED_IF_ON.get(key) or _REFUSED_IF_ON.get(key.rpartition(".")[0])
+        if reason and value not in (None, False, "auto"):
             raise InputError(f"The DeepSpeed setting {key} is refused: {reason}.")
     dtype, stage = training_dtype(args), settings.get("zero_optimization.stage", 0)
     if dtype == torch.float16 and stage == 0:
@@ -57,14 +60,17 @@ def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int,
         )
     if dtype == torch.float16 and not get_accelerator().is_fp16_supported():
         raise InputError("This device has no fp16. Leave out --fp16, and fp16.enabled in a DeepSpeed file.")
+    if stage == 0 and dtype != torch.float32 and settings.get("data_types.grad_accum_dtype") == "fp32":
+        raise InputError("The DeepSpeed setting data_types.grad_accum_dtype needs ZeRO stage 1 or higher.")
     if settings.get("zero_optimization.offload_optimizer.ratio", 1) != 1:
         raise InputError(
             "The DeepSpeed setting offload_optimizer.ratio must be 1: checkpoints cannot hold a split state."
         )
 
-    automatic = {  # as transformers resolves them
-        "zero_optimization.reduce_bucket_size": hidden_size**2,
-        "zero_optimization.stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+    bucket = max(hidden_size**2, 2**22)  # transformers' rule, with a floor that spares small models many collectives
+    automatic = {
+        "zero_optimization.reduce_bucket_size": bucket,
+        "zero_optimization.stage3_prefetch_bucket_size": int(0.9 * bucket),
         "zero_optimization.stage3_param_persistence_threshold": 10 * hidden_size,
         "zero_optimization.stage3_gather_16bit_weights_on_model_save": False,
     }
@@ -80,6 +86,7 @@ def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int,
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
         # The loop decides where a window ends: each engine.step() is an update, after any number of micro-batches.
         "managed_gradient_accumulation": False,
+        "zero_optimization.compute_grad_norm": True,
         # With clipping off, stage 0 would not compute the gradient's norm.
         "gradient_clipping": args.max_grad_norm or 1e30,
         # torch's fused AdamW serves offload too, and needs no compiler.
@@ -97,8 +104,7 @@ def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int,
         zero = DeepSpeedConfig(config).zero_config
     except Exception as error:  # DeepSpeed reports bad settings through many types, bare assertions among them
         raise InputError(f"DeepSpeed does not accept {args.deepspeed}: {_summary(error)}") from error
-    # Buckets are allocated whole, however few parameters are trained.
-    config["zero_optimization"]["reduce_bucket_size"] = min(zero.reduce_bucket_size, trainable)
+    config["zero_optimization"]["reduce_bucket_size"] = zero.reduce_bucket_size
     if zero.offload_optimizer and zero.offload_optimizer.device == "nvme":
         # Saving reads a whole sub-group from disk for each tensor in it.
         config["zero_optimization"]["sub_group_size"] = min(zero.sub_group_size, 4 * hidden_size**2)

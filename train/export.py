@@ -5,9 +5,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from ..data.chat import TEMPLATE_FILE, ChatTemplate
+import torch
+
+from ..data.chat import ChatTemplate
+from ..data.jinja import TEMPLATE_FILE
 from ..data.tokenizer import Tokenizer, load_tokenizer
-from ..errors import InputError, read_json
+from ..errors import InputError, notice, read_json
 from ..model.hub import find_settings
 from ..model.loading import Source, write_model
 
@@ -35,17 +38,33 @@ def write_text_settings(folder: Path, sources: list[Path], tokenizer: Tokenizer,
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
 
 
-def merge_adapter(adapter: str, output_dir: Path) -> None:
-    """Write base and adapter as one plain model in the base's dtype, a tensor at a time."""
+def merge_adapter(adapter: str, output_dir: Path, dtype_name: str | None = None) -> None:
+    """Write base and adapter as one plain model, a tensor at a time."""
     if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
         raise InputError(f"--output_dir {output_dir} is not empty. Choose a new folder.")
     sources = find_settings(adapter)
     if len(sources) == 1:
         raise InputError(f"{adapter} is a whole model, not an adapter: it has no adapter_config.json.")
     source, tokenizer = Source(adapter), load_tokenizer(sources)
+    dtype = _dtype_that_keeps_the_adapter(source) if dtype_name is None else getattr(torch, dtype_name)
     output_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output_dir) as scratch:  # a failure leaves no half of a model
-        write_model(Path(scratch), source.config, source.shapes, source.weights.dtype, source.merged)
+        write_model(Path(scratch), source.config, source.shapes, dtype, source.merged)
         write_text_settings(Path(scratch), sources, tokenizer, template=None)
         for path in Path(scratch).iterdir():
             path.rename(output_dir / path.name)
+
+
+def _dtype_that_keeps_the_adapter(source: Source) -> torch.dtype:
+    """The base's, unless too much of ΔW is under half a step of that dtype, where W + ΔW rounds back to W."""
+    dtype, kept, whole = source.weights.dtype, 0.0, 0.0
+    for name in source.shapes:
+        base, merged = source.unmerged(name).float(), source.merged(name).float()
+        kept += float(((merged.to(dtype).float() - base.to(dtype).float()) * (merged - base)).sum())
+        whole += float((merged - base).square().sum())
+    if kept >= 0.9 * whole:
+        return dtype
+    notice(
+        f"{dtype} would round away {1 - kept / whole:.0%} of this adapter, so the model is float32. Load it as such."
+    )
+    return torch.float32

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..errors import InputError, notice, read_json
@@ -22,9 +23,13 @@ _MODEL_FILES = (
 _RESULT_FILES = (STATE, "train_results.json", "eval_results.json", "all_results.json", "curves.png")
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def checksums(paths: Iterable[Path]) -> list[str]:
+    def checksum(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(checksum, paths))
 
 
 def checkpoints(output_dir: Path) -> dict[int, Path]:
@@ -42,10 +47,10 @@ def damage(checkpoint: Path) -> str | None:
         return f"it has no readable {MANIFEST}"
     if version > FORMAT_VERSION:
         raise InputError(f"{checkpoint} has format version {version}, from a newer llamaloop. Upgrade to resume it.")
-    for name, expected in files.items():
-        if not (checkpoint / name).is_file():
-            return f"{name} is missing"
-        if checksum(checkpoint / name) != expected:
+    if missing := [name for name in files if not (checkpoint / name).is_file()]:
+        return f"{missing[0]} is missing"
+    for name, found in zip(files, checksums(checkpoint / name for name in files), strict=True):
+        if found != files[name]:
             return f"{name} does not match its checksum"
     return None
 
@@ -115,7 +120,8 @@ def empty_partial(output_dir: Path) -> Path:
 
 def publish_checkpoint(partial: Path, step: int) -> None:
     """Give a finished checkpoint its name. Up to the rename it is absent, and from then on it is whole."""
-    sums = {path.name: checksum(path) for path in sorted(partial.iterdir())}
+    files = sorted(partial.iterdir())
+    sums = {path.name: checksum for path, checksum in zip(files, checksums(files), strict=True)}
     (partial / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "sha256": sums}, indent=2))
     _flush(*partial.iterdir(), partial)
     target = partial.with_name(f"checkpoint-{step}")

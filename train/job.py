@@ -1,10 +1,7 @@
 """Everything that is settled, and checked, before the weights load."""
 
-import dataclasses
-import hashlib
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +9,8 @@ from typing import Any
 import torch
 
 from ..data.chat import ChatTemplate, load_chat_template
-from ..data.examples import Examples, prepare_examples
 from ..data.tokenizer import Tokenizer, load_tokenizer
-from ..errors import InputError, notice, read_json
+from ..errors import InputError, notice
 from ..model.config import read_config
 from ..model.hub import find_settings
 from ..model.llama import Llama
@@ -24,16 +20,12 @@ from .arguments import DPOArguments, PretrainArguments, TrainingArguments
 from .batches import Batch, Dealer, Split, Step, plan_steps, steps_per_epoch
 from .deepspeed_file import read_settings, settle_flags, settle_schedule
 from .engine_config import engine_config, training_dtype
+from .identity import Identity, check_same_run, identify
 from .policy import Policy, choose_policy
 from .schedules import Schedule, schedule_from_flags
 from .splits import load_splits
 
-# A resumed run must keep these, since they shape the updates or the choice of the best checkpoint.
-_FIXED_FLAGS = (
-    "task", "seed", "test_size", "learning_rate", "lr_scheduler_type", "min_lr_rate", "warmup_steps", "warmup_ratio",
-    "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "train_mode", "loss_type", "beta",
-    "label_smoothing", "simpo_gamma", "sft_weight",
-)  # fmt: skip
+CPU_MICRO_BATCH_TOKENS, ACCELERATOR_MICRO_BATCH_TOKENS = 2048, 16384
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class Job:
     batch_size: int  # examples in an update, over all ranks
     total_steps: int
     schedule: Schedule
-    identity: dict[str, Any]  # what makes it this run and no other
+    identity: Identity
     resume_from: Path | None
 
     def load_model(self) -> Llama:
@@ -72,37 +64,27 @@ class Job:
 
 
 def prepare_job(args: TrainingArguments) -> Job:
+    """From the cheapest check to the dearest: the DeepSpeed file, the paths, the data, then the weights' headers."""
     ranks.join()
+    world_size, device = ranks.world_size(), ranks.device()
     file_settings = read_settings(args.deepspeed)
-    args = settle_flags(args, file_settings, ranks.world_size())
+    args = settle_flags(args, file_settings, world_size)
     pretraining = args if isinstance(args, PretrainArguments) else None
     reference_name = args.ref_model_name_or_path if isinstance(args, DPOArguments) else None
 
-    model_folders = find_settings(args.model_name_or_path)
+    model_folders = tokenizer_folders = find_settings(args.model_name_or_path)
     config = read_config(model_folders[-1])
-    tokenizer_folders = model_folders
+    dtype, engine_settings = training_dtype(args), engine_config(file_settings, args, config.hidden_size)
     if pretraining and pretraining.tokenizer_name_or_path:
         tokenizer_folders = find_settings(pretraining.tokenizer_name_or_path)
-    reference_folders = find_settings(reference_name) if reference_name else []
+    sources = model_folders + tokenizer_folders + (find_settings(reference_name) if reference_name else [])
     resume_from = ranks.on_main(lambda: folders.find_checkpoint(args))
-    ranks.on_main(
-        lambda: folders.check_output_dir(args, model_folders + tokenizer_folders + reference_folders, resume_from)
-    )
-    engine_config(
-        file_settings, args, config.hidden_size, trainable=1
-    )  # a fault in the file should not wait for the data
+    ranks.on_main(lambda: folders.check_output_dir(args, sources, resume_from))
 
     tokenizer = load_tokenizer(tokenizer_folders)
     template = None if pretraining else load_chat_template(model_folders, tokenizer, args.chat_template)
-
-    def prepare(paths: Sequence[str]) -> Examples:
-        examples = prepare_examples(paths, args.task, tokenizer, template, args, config.max_position_embeddings)
-        if (largest := int(examples.ids.max())) >= config.vocab_size:
-            raise InputError(f"The tokenizer gives id {largest}, but the model's vocab_size is {config.vocab_size}.")
-        return examples
-
-    train, held_out = load_splits(args, prepare)
-    batch_size = ranks.world_size() * args.per_device_train_batch_size * args.gradient_accumulation_steps
+    train, held_out = load_splits(args, tokenizer, template, config)
+    batch_size = world_size * args.per_device_train_batch_size * args.gradient_accumulation_steps
     by_epochs = math.ceil(round(args.num_train_epochs * steps_per_epoch(train, batch_size), 6))
     total_steps = args.max_steps if args.max_steps > 0 else max(by_epochs, 1)
     schedule = settle_schedule(schedule_from_flags(args, total_steps), file_settings)
@@ -112,21 +94,25 @@ def prepare_job(args: TrainingArguments) -> Job:
     else:
         policy = choose_policy(args, template.control_ids if template else [])
     reference = _other_reference(reference_name, tokenizer, train) if reference_name else None
+
+    precision = str(dtype).removeprefix("torch.")
+    scheduler = {key: value for key, value in file_settings.items() if key.startswith("scheduler")}
+    rest = {"precision": precision, "global batch size": batch_size, "DeepSpeed scheduler": scheduler}
+    identity = identify(args, train, held_out, policy, reference, rest)
+    if resume_from is not None:
+        ranks.on_each(lambda: check_same_run(resume_from, identity, total_steps))
+
     trainable = sum(math.prod(shape) for shape in policy.shapes.values())
     total = sum(p.numel() for p in empty_model(config).parameters()) + (trainable if policy.lora else 0)
-
-    dtype, device = training_dtype(args), ranks.device()
-    identity = {name: getattr(args, name) for name in _FIXED_FLAGS if hasattr(args, name)} | {
-        "training data": train.examples.fingerprint(),
-        "evaluation data": held_out and held_out.examples.fingerprint(),
-        "model": ranks.on_main(lambda: _fingerprint(policy)),
-        "reference model": reference and ranks.on_main(lambda: _fingerprint(reference)),
-        "adapter": policy.lora and dataclasses.asdict(policy.lora),
-        "precision": str(dtype).removeprefix("torch."),
-        "global batch size": batch_size,
-        "DeepSpeed scheduler": {key: value for key, value in file_settings.items() if key.startswith("scheduler")},
-    }
-    job = Job(
+    notice(
+        f"Training {trainable:,} of {total:,} parameters in {precision} on {world_size} × {device.type}: "
+        f"{len(train.indices):,} examples, {batch_size} an update, {total_steps:,} updates."
+    )
+    # A bucket is allocated whole, however few parameters are trained.
+    zero = engine_settings["zero_optimization"]
+    zero["reduce_bucket_size"] = min(zero["reduce_bucket_size"], trainable)
+    usual_tokens = CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_MICRO_BATCH_TOKENS
+    return Job(
         args=args,
         settings_folders=model_folders,
         tokenizer=tokenizer,
@@ -136,54 +122,20 @@ def prepare_job(args: TrainingArguments) -> Job:
         policy=policy,
         reference=reference,
         dtype=dtype,
-        engine_config=engine_config(file_settings, args, config.hidden_size, trainable),
-        dealer=Dealer(
-            ranks.rank(),
-            ranks.world_size(),
-            device,
-            args.micro_batch_tokens or (2048 if device.type == "cpu" else 16384),
-        ),
+        engine_config=engine_settings,
+        dealer=Dealer(ranks.rank(), world_size, device, args.micro_batch_tokens or usual_tokens),
         batch_size=batch_size,
         total_steps=total_steps,
         schedule=schedule,
-        identity=json.loads(json.dumps(identity)),
+        identity=identity,
         resume_from=resume_from,
     )
-    if resume_from is not None:
-        ranks.on_each(lambda: _check_same_run(job, resume_from))
-    notice(
-        f"Training {trainable:,} of {total:,} parameters in {identity['precision']} on {ranks.world_size()} × "
-        f"{device.type}: {len(train.indices):,} examples, {batch_size} an update, {total_steps:,} updates."
-    )
-    return job
 
 
 def _other_reference(name: str, tokenizer: Tokenizer, train: Split) -> Policy:
-    ids = train.examples[0][0][0].tolist()
     source = Source(name)
-    same_text = load_tokenizer(find_settings(name)).decode(ids) == tokenizer.decode(ids)
+    sample = train.examples.ids[:1000].tolist()
+    same_text = load_tokenizer(find_settings(name)).decode(sample) == tokenizer.decode(sample)
     if not same_text or train.examples.ids.max() >= source.config.vocab_size:
         raise InputError(f"--ref_model_name_or_path {name} has another tokenizer than the model.")
-    return Policy(source.config, source)
-
-
-def _fingerprint(policy: Policy) -> str:
-    """Of the contents of its files, so that the model may move."""
-    contents = [json.dumps(policy.config.raw, sort_keys=True), *map(folders.checksum, policy.files())]
-    return hashlib.sha256(" ".join(contents).encode()).hexdigest()
-
-
-def _check_same_run(job: Job, checkpoint: Path) -> None:
-    saved = read_json(checkpoint / folders.STATE)
-    differences = []
-    for key, now in job.identity.items():
-        if (then := saved["identity"].get(key)) != now:
-            is_hash = key.endswith(("data", "model"))
-            differences.append(f"the {key} is not the same" if is_hash else f"{key} was {then} and is now {now}")
-    if job.total_steps < saved["max_steps"]:
-        differences.append(f"the number of steps was {saved['max_steps']} and is now only {job.total_steps}")
-    if differences:
-        raise InputError(
-            f"Cannot resume from {checkpoint}: {'; '.join(differences)}. To start a new run from its weights, "
-            "pass it as --model_name_or_path with another --output_dir."
-        )
+    return Policy(source.config, source, source.lora)

@@ -1,10 +1,8 @@
 """Where a run's numbers go: metrics.jsonl, the progress bar, wandb and curves.png."""
 
-import importlib.util
 import json
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,17 +71,17 @@ def _start_wandb(args: TrainingArguments, run_id: str) -> Any:
     try:
         import wandb
 
-        mode = wandb.setup().settings.mode
-        if mode not in ("offline", "disabled") and not wandb.login(prompt=False, verify=False):
+        wants_server = wandb.setup().settings.mode not in ("offline", "disabled")
+        lacks_login = wants_server and not wandb.login(prompt=False, verify=False)  # wandb.init would wait at a prompt
+        if lacks_login:
             notice("wandb is not logged in, so it runs offline. `wandb sync` uploads the run later.")
-            mode = "offline"
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "llamaloop"),
             name=args.run_name or args.output_dir.resolve().name,
             dir=args.logging_dir or args.output_dir,
             id=run_id,
             resume="allow",
-            mode=mode,
+            mode="offline" if lacks_login else None,
             config=json.loads(json.dumps(vars(args), default=str)),
             settings=wandb.Settings(console="off", quiet=True),
         )
@@ -93,20 +91,3 @@ def _start_wandb(args: TrainingArguments, run_id: str) -> Any:
         notice(f"wandb did not start, and the run goes on without it: {error}")
         return None
     return run
-
-
-def draw_curves(rows: list[Row], path: Path) -> None:
-    """Does nothing unless the plot extra is installed."""
-    if importlib.util.find_spec("matplotlib") is None:
-        return
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    for axes, name in zip(figure.subplots(2, 2).flat, ("loss", "accuracy", "grad_norm", "learning_rate"), strict=True):
-        for key, marker in ((name, "."), (f"eval_{name}", "o")):
-            if points := [(row["step"], row[key]) for row in rows if key in row]:
-                axes.plot(*zip(*points, strict=True), marker=marker, label=key)
-        axes.set_xlabel("step")
-        if axes.lines:
-            axes.legend()
-    figure.savefig(path, dpi=90)

@@ -53,6 +53,8 @@ class OptimizerState:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.adam, self.stage = engine, engine.basic_optimizer, engine.zero_optimization_stage()
         self.parameters = {stored_name(name): p for name, p in engine.module.named_parameters() if p.requires_grad}
+        if engine.fp16_enabled():  # the run stops by itself after too many skips, with a message
+            engine.optimizer.loss_scaler.raise_error_at_min_scale = False
         if self.stage == 0:  # no sharding, and no accessors: the optimizer holds one fp32 tensor per parameter
             working = [p for _, group in _groups(engine.module) for p in group]
             masters = [p for group in self.adam.param_groups for p in group["params"]]

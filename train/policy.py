@@ -42,16 +42,18 @@ class Policy:
         return torch.float32 if self.source is None else self.source.weights.dtype
 
     def tensor(self, name: str) -> Tensor:
-        source = self.source
-        if source is not None and self.lora is None:
-            return source.merged(name)
-        if source is not None and not name.startswith(PREFIX):
-            return source.weights[name]
-        if source is not None and source.lora is not None and name in source.adapter.shapes:
-            return source.adapter[name]
-        if source is not None and self.lora is not None and name.endswith(ROWS_SUFFIX):
-            table = name.removeprefix(PREFIX).replace(ROWS_SUFFIX, ".weight")
-            return source.weights[table][list(self.lora.head_rows if table == HEAD else self.lora.embedding_rows)]
+        """A tensor's value at step 0."""
+        source, lora = self.source, self.lora
+        if source is not None:
+            if lora is None:  # full training, into which an adapter is merged
+                return source.merged(name)
+            if not name.startswith(PREFIX):  # the frozen base
+                return source.weights[name]
+            if source.lora is not None and name in source.adapter.shapes:  # an adapter that is trained further
+                return source.adapter[name]
+            if name.endswith(ROWS_SUFFIX):  # a chat token's row starts as the base has it
+                table = name.removeprefix(PREFIX).replace(ROWS_SUFFIX, ".weight")
+                return source.weights[table][list(lora.head_rows if table == HEAD else lora.embedding_rows)]
         return initial_value(name, self.shapes[name], self.config.raw["initializer_range"], self.seed)
 
     def load(self, dtype: torch.dtype, engine_config: dict[str, Any]) -> Llama:

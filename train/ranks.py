@@ -14,7 +14,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ..errors import InputError
-from ..model.hardware import keep_freed_memory
+from ..model.hardware import avoid_cudnn_attention, keep_freed_memory
 
 Result = TypeVar("Result")
 
@@ -23,10 +23,13 @@ def join() -> None:
     if dist.is_initialized():
         return
     if "RANK" not in os.environ:  # plain `python`; without all five, DeepSpeed would look for MPI
+        if any(os.environ.get(name, "1") != "1" for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")):
+            raise InputError("srun or mpirun started several copies, and set no RANK. Have it start torchrun.")
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = str(probe.getsockname()[1])
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    os.environ.setdefault("LOCAL_RANK", "0")
     for handler in logging.getLogger("DeepSpeed").handlers:
         if isinstance(handler, logging.StreamHandler):
             handler.setStream(sys.stderr)
@@ -36,6 +39,8 @@ def join() -> None:
     get_accelerator().set_device(local_rank())
     if device().type == "cpu":
         keep_freed_memory()
+    else:
+        avoid_cudnn_attention()
     # The others wait in a collective while one rank encodes the data or writes a large checkpoint.
     timeout = timedelta(minutes=int(os.environ.get("DEEPSPEED_TIMEOUT", "120")))
     deepspeed.init_distributed(timeout=timeout, verbose=False)
@@ -97,3 +102,9 @@ def add_up(values: dict[str, torch.Tensor]) -> dict[str, float]:
     totals = torch.stack([value.to(device(), torch.float64) for value in values.values()])
     dist.all_reduce(totals)
     return dict(zip(values, totals.tolist(), strict=True))
+
+
+def largest(value: int) -> int:
+    tensor = torch.tensor(value, device=device())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return int(tensor)

@@ -8,14 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.examples import Examples
+from ..data.chat import ChatTemplate
+from ..data.examples import Examples, prepare_examples
+from ..data.tokenizer import Tokenizer
 from ..errors import InputError, notice
+from ..model.config import Config
 from . import ranks
 from .arguments import TrainingArguments
 from .batches import Split
 
 
-def load_splits(args: TrainingArguments, prepare: Callable[[Sequence[str]], Examples]) -> tuple[Split, Split | None]:
+def load_splits(
+    args: TrainingArguments, tokenizer: Tokenizer, template: ChatTemplate | None, config: Config
+) -> tuple[Split, Split | None]:
+    def prepare(paths: Sequence[str]) -> Examples:
+        examples = prepare_examples(paths, args.task, tokenizer, template, args, config.max_position_embeddings)
+        if (largest := int(examples.ids.max())) >= config.vocab_size:
+            raise InputError(f"The tokenizer gives id {largest}, but the model's vocab_size is {config.vocab_size}.")
+        return examples
+
     examples = _once_per_host(lambda: prepare(args.train_data_path))
     notice(f"Training data: {examples.summary()}")
     indices = np.arange(len(examples))

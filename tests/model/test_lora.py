@@ -8,6 +8,7 @@ from tiny import tiny_model
 
 from llamaloop.cli import merge
 from llamaloop.errors import InputError
+from llamaloop.generate import Decoding, Generator
 from llamaloop.model.adapter import PREFIX
 from llamaloop.model.layout import pack
 from llamaloop.model.loading import EMBEDDING, Source, empty_model, fill, load_model, stored_name
@@ -111,3 +112,23 @@ def test_the_chat_tokens_of_smollm2_are_untrained_only_in_the_base_model():
     base, instruct = (Source(f"HuggingFaceTB/SmolLM2-135M{suffix}").weights[EMBEDDING] for suffix in ("", "-Instruct"))
     assert untrained_rows(base, [0, 1, 2]) == [1, 2]
     assert untrained_rows(instruct, [0, 1, 2]) == []
+
+
+@pytest.mark.parametrize(("size", "stored"), [(1e-4, torch.float32), (1.0, torch.bfloat16)])
+def test_an_adapter_too_small_for_bf16_is_not_rounded_away(tmp_path, size, stored):
+    adapter = peft_adapter(tmp_path, target_modules="all-linear")
+    for name, parameter in adapter.named_parameters():
+        parameter.data *= size if "lora_B" in name else 1
+    adapter.save_pretrained(tmp_path / "adapter")
+    tiny_model(tmp_path / "base").to(torch.bfloat16).save_pretrained(tmp_path / "base")
+    merge.main([f"--model_name_or_path={tmp_path / 'adapter'}", f"--output_dir={tmp_path / 'merged'}"])
+    assert Source(tmp_path / "merged").weights.dtype == stored
+
+    # Generating in bf16 keeps the factors apart, as training does.
+    generator = Generator.from_pretrained(tmp_path / "adapter", dtype="bfloat16", device="cpu")
+    [[answer]] = generator.generate([IDS], Decoding(max_new_tokens=1))
+    model = load_model(tmp_path / "adapter", torch.bfloat16, "cpu")
+    theirs = adapter.get_parameter("base_model.model.model.layers.0.mlp.up_proj.lora_B.default.weight")
+    assert torch.equal(model.layers[0].mlp.up_proj.lora_B, theirs.bfloat16())
+    expected = our_logits(model)[-1].float().log_softmax(0)[answer.token_ids[0]]
+    assert answer.logprobs[0] == pytest.approx(expected.item(), abs=0.1)

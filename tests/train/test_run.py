@@ -81,7 +81,9 @@ def test_the_best_checkpoint_is_kept_and_exported(two_ranks, flags, tmp_path, me
         "gradient_accumulation_steps": 1,
     }
     assert two_ranks.attempt("sft", run, ["sigterm_during_step", 21]).exit == 143
-    two_ranks.run("sft", run | {"resume_from_checkpoint": True})
+    # The run moves to another folder, and its best checkpoint must come along.
+    moved = (tmp_path / "out").rename(tmp_path / "before")
+    two_ranks.run("sft", run | {"resume_from_checkpoint": moved / "checkpoint-21"})
     best = (min if metric == "loss" else max)(
         metrics(tmp_path / "out", "eval_loss"), key=lambda row: row[f"eval_{metric}"]
     )

@@ -1,0 +1,99 @@
+"""One TRL run on the very tokens and mask that llamaloop trains on. It leaves all_results.json as llamaloop does.
+
+It takes llamaloop's flags after its own:
+
+    python benchmarks/trl_peer.py sft tuned --model_name_or_path MODEL --train_data_path FILE --output_dir FOLDER
+"""
+
+import json
+import sys
+import time
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+
+from llamaloop.data.chat import load_chat_template
+from llamaloop.data.examples import prepare_examples
+from llamaloop.data.tokenizer import load_tokenizer
+from llamaloop.flags import parse_flags
+from llamaloop.model.hub import find_settings
+from llamaloop.train.arguments import DPOArguments, SFTArguments
+
+SHARED_FLAGS = (
+    "learning_rate", "lr_scheduler_type", "warmup_steps", "num_train_epochs", "max_steps", "max_grad_norm", "seed",
+    "weight_decay", "logging_steps",
+)  # fmt: skip
+
+
+def as_dataset(paths, args, tokenizer, template) -> tuple[datasets.Dataset, int]:
+    examples = prepare_examples(paths, args.task, tokenizer, template, args, 4096)
+    rows = []
+    for index in range(len(examples)):
+        if args.task == "sft":
+            [(ids, supervised)] = examples[index]
+            rows.append({"input_ids": ids.tolist(), "labels": (ids * supervised - 100 * ~supervised).tolist()})
+        else:  # its DPO trainer takes only text
+            start = int(examples[index][0][1].argmax())
+            chosen, rejected = (ids.tolist() for ids, _ in examples[index])
+            texts = map(tokenizer.decode, (chosen[:start], chosen[start:], rejected[start:]))
+            rows.append(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)))
+    return datasets.Dataset.from_list(rows), int(examples.lengths.sum())
+
+
+def main(task: str, setting: str, *argv: str) -> None:
+    """`setting` is "default", or words joined by "+" that each change one thing."""
+    args = parse_flags(SFTArguments if task == "sft" else DPOArguments, argv)
+    words = set(setting.split("+"))
+    folders = find_settings(args.model_name_or_path)
+    tokenizer = load_tokenizer(folders)
+    template = load_chat_template(folders, tokenizer, args.chat_template)
+    train, tokens = as_dataset(args.train_data_path, args, tokenizer, template)
+    held_out = as_dataset(args.eval_data_path, args, tokenizer, template)[0] if args.eval_data_path else None
+
+    options = {name: getattr(args, name) for name in SHARED_FLAGS}
+    options |= {"max_length": 4096, "save_strategy": "no", "report_to": "none", "bf16": args.bf16 is not False}
+    options |= {"use_cpu": not torch.cuda.is_available(), "per_device_eval_batch_size": 1}
+    options |= {"beta": args.beta} if task == "dpo" else {}
+    loading = {"attn_implementation": "eager"} if "eager" in words else {}
+    batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    micro = next((int(word[5:]) for word in words if word.startswith("batch")), 1 if "tuned" in words else batch_size)
+    options |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch_size // micro}
+    if "tuned" in words:
+        options |= {"gradient_checkpointing": False} | ({"precompute_ref_log_probs": True} if task == "dpo" else {})
+        loading |= {"dtype": torch.float32 if "masters" in words else torch.bfloat16}
+    if "grouped" in words:
+        options |= {"train_sampling_strategy": "group_by_length"}
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if args.train_mode == "lora" else None
+
+    config_class, trainer_class = (trl.SFTConfig, trl.SFTTrainer) if task == "sft" else (trl.DPOConfig, trl.DPOTrainer)
+    scoring = []
+
+    class Timed(trainer_class):
+        def _precompute_ref_logps(self, *inputs, **named):  # it runs in the constructor, outside train_runtime
+            start = time.perf_counter()
+            scored = super()._precompute_ref_logps(*inputs, **named)
+            scoring.append(time.perf_counter() - start)
+            return scored
+
+    tokenizer.save(args.output_dir)  # from these files, transformers gets exactly our ids
+    trainer = Timed(
+        args.model_name_or_path,
+        args=config_class(str(args.output_dir), model_init_kwargs=loading, **options),
+        train_dataset=train,
+        eval_dataset=held_out,
+        processing_class=transformers.AutoTokenizer.from_pretrained(args.output_dir),
+        peft_config=lora,
+    )
+    results = trainer.train().metrics
+    results["train_runtime"] += sum(scoring)
+    results["train_tokens_per_second"] = tokens * results["epoch"] / results["train_runtime"]
+    if held_out is not None:
+        results |= trainer.evaluate() | trainer.state.log_history[-1]
+    (args.output_dir / "all_results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

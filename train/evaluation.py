@@ -1,0 +1,58 @@
+"""Scoring the held-out examples, and keeping track of the best checkpoint."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from ..errors import notice
+from . import folders
+from .batches import Batch
+from .checkpoints import Progress
+from .job import Job
+from .metrics import Row, Scores, mean_over_ranks
+from .optimizer_state import Engine
+
+
+@torch.no_grad()
+def evaluate(job: Job, engine: Engine, score: Callable[[Batch], Scores]) -> Row:
+    engine.eval()
+    means = mean_over_ranks(map(score, job.evaluation_batches()))
+    engine.train()
+    if job.args.task != "dpo":
+        means["perplexity"] = torch.tensor(means["loss"], dtype=torch.float64).exp().item()  # inf on overflow
+    return {f"eval_{name}": value for name, value in means.items()}
+
+
+def evaluation_at(progress: Progress, step: int) -> Row:
+    """What was logged for that step; empty if it was not evaluated."""
+    rows = [row for row in progress.log_history if row["step"] == step]
+    return {name: value for row in rows for name, value in row.items() if name.startswith("eval_")}
+
+
+def note_if_best(job: Job, progress: Progress) -> bool:
+    """Whether the evaluation just logged beats all before it. Ties go to the earlier step."""
+    metric = f"eval_{job.args.metric_for_best_model.removeprefix('eval_')}"
+    value, sign = evaluation_at(progress, progress.global_step)[metric], 1 if metric == "eval_accuracy" else -1
+    best = progress.best_global_step
+    if best is not None and not sign * value > sign * evaluation_at(progress, best)[metric]:
+        return False
+    progress.best_metric, progress.best_global_step = value, progress.global_step
+    return True
+
+
+def best_checkpoint(job: Job, progress: Progress) -> Path:
+    return job.args.output_dir / f"checkpoint-{progress.best_global_step}"
+
+
+def recover_best(job: Job, progress: Progress) -> bool:
+    """On resuming, bring the best checkpoint into `output_dir` if the run has moved. False if it is lost."""
+    assert job.resume_from is not None
+    best = best_checkpoint(job, progress)
+    if (reason := folders.damage(found := job.resume_from.with_name(best.name))) is not None:
+        notice(f"The best checkpoint so far, {found}, is lost ({reason}). The best from here on takes its place.")
+        return False
+    if not best.exists():
+        shutil.copytree(found, folders.empty_partial(best.parent), dirs_exist_ok=True).rename(best)
+    return True
