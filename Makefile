@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test quick lint bench
+.PHONY: install demo test quick lint bench gpu
 
 install: $(VENV)/.installed
 
@@ -32,3 +32,18 @@ lint: $(VENV)/.installed-dev
 	links=$$(mktemp -d) && trap 'rm -r $$links' EXIT && ln -s "$(CURDIR)" $$links/llamaloop && cd $$links && \
 	$(BIN)/mypy --config-file llamaloop/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
 		$(addprefix -p llamaloop.,model data train generate cli)
+
+# The public files that docs/performance.md names.
+DATA ?= ../shared/data
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/train.py --chats $(DATA)/alpaca_en.json --pairs $(DATA)/hh_pairs.jsonl \
+		--long_prompts $(DATA)/text2sql.json --repeats 2
+	$(BIN)/python benchmarks/decode.py --data $(DATA)/alpaca_en.json --skip 100
+	$(BIN)/python benchmarks/prepare.py --data $(DATA)/alpaca_en.json
+
+# It installs nothing, so that it runs in whatever environment a GPU machine has.
+gpu:
+	LLAMALOOP_TEST_DEVICE=cuda python -m pytest -q tests/model/test_layout.py tests/train/test_equality.py \
+		tests/train/test_resume.py tests/train/test_adapters.py
+	python benchmarks/gpu.py

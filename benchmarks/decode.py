@@ -15,6 +15,7 @@ from itertools import chain, cycle, islice
 
 import torch
 import transformers
+from runs import spread
 
 from llamaloop.data.prompts import read_prompts
 from llamaloop.generate import Decoding, Generator
@@ -89,11 +90,6 @@ def run_peer(peer, stop_ids: list[int], work: Work, setting: str, seed: int, tok
     torch.manual_seed(seed)
     rows, seconds = timed(lambda: peer.generate(ids, **options)[:, width:].tolist())
     return sum(next((n for n, id in enumerate(row, 1) if id in stop_ids), len(row)) for row in rows), seconds
-
-
-def spread(values: list[float]) -> str:
-    digits = 2 if statistics.median(values) < 10 else 0
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def print_row(title: str, in_seconds: bool, ours: list[float], peers: dict[str, list[float]]) -> None:

@@ -59,3 +59,11 @@ def spread(values: list[float]) -> str:
     digits = 2 if statistics.median(values) < 10 else 0
     median, least, most = (f"{value:,.{digits}f}" for value in (statistics.median(values), min(values), max(values)))
     return median if len(values) == 1 else f"{median} ({least} to {most})"
+
+
+def table(*headings: str) -> None:
+    print("\n|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|", flush=True)
+
+
+def row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)

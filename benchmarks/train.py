@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import torch
-from runs import copy_rows, spread, train
+from runs import copy_rows, row, spread, table, train
 
 from llamaloop.model.hardware import default_device
 from llamaloop.train.deepspeed_file import SHIPPED
@@ -38,14 +38,6 @@ def machine_rates() -> tuple[float, float]:
         return min(times)
 
     return 2 * size**3 / fastest(lambda: matrix @ matrix.T) / 1e9, block.nbytes / fastest(block.sum) / 1e9
-
-
-def table(*headings: str) -> None:
-    print("\n|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|", flush=True)
-
-
-def row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 def compare(title: str, task: str, flags: dict, peers: list[str], repeats: int) -> None:

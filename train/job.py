@@ -25,7 +25,7 @@ from .policy import Policy, choose_policy
 from .schedules import Schedule, schedule_from_flags
 from .splits import load_splits
 
-CPU_MICRO_BATCH_TOKENS, ACCELERATOR_MICRO_BATCH_TOKENS = 2048, 16384
+CPU_MICRO_BATCH_TOKENS, ACCELERATOR_MICRO_BATCH_TOKENS = 2048, 8192
 
 
 @dataclass(frozen=True)

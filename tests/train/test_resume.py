@@ -208,7 +208,7 @@ def test_a_run_of_skips_stops_the_job_with_its_checkpoint_intact(one_rank, flags
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the stored values are a CPU's")
 @pytest.mark.parametrize("mode", ["full", "qlora"])
-def test_checkpoints_of_format_1_still_resume(one_rank, tmp_path, mode, monkeypatch):
+def test_checkpoints_of_format_1_still_resume(one_rank, tmp_path, mode):
     """The stored folders were written once and never change: a later format must go on reading them."""
     stored = shutil.copytree(REPO / "tests/stored/format-1", tmp_path / "stored")
     run = json.loads((stored / "flags.json").read_text()) | {

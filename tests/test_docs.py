@@ -1,0 +1,60 @@
+"""The docs stay in step with the code."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+from training import REPO
+
+from llamaloop.cli import chat, generate, inspect, merge
+from llamaloop.cli.main import TRAINING_FLAGS
+from llamaloop.flags import parse_flags
+
+PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted((REPO / "docs").glob("*.md"))]
+SCHEMAS = TRAINING_FLAGS | {
+    "generate": generate.GenerateArguments,
+    "chat": chat.ChatArguments,
+    "inspect": inspect.InspectArguments,
+    "merge": merge.MergeArguments,
+}
+
+
+def blocks(language):
+    return [
+        (page.name, code) for page in PAGES for code in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+    ]
+
+
+def test_the_flags_page_is_current():
+    assert (REPO / "docs/flags.md").read_text() == runpy.run_path(str(REPO / "docs/make_flags_page.py"))["page"]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_that_define_the_names_shown(page):
+    for label, target in re.findall(r"\[([^\]]*)\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
+        path = page.parent / target
+        assert path.exists(), target
+        if path.suffix == ".py" and re.fullmatch(r"`[\w.]+`", label):
+            assert re.search(rf"(def|class) {label.strip('`').split('.')[-1]}\b", path.read_text()), label
+
+
+def test_the_readme_maps_every_source_file():
+    folders = re.findall(r"^(\w+)/.*\n((?:  .*\n)+)", (REPO / "README.md").read_text(), re.M)
+    listed = {f"{folder}/{name}" for folder, lines in folders for name in re.findall(r"\w+\.py", lines)}
+    packages = ("model", "data", "train", "generate", "cli")
+    assert listed == {f"{package}/{path.name}" for package in packages for path in (REPO / package).glob("[a-z]*.py")}
+
+
+def test_every_command_in_the_docs_parses():
+    text = "\n".join([*(code for _, code in blocks("bash")), (REPO / "examples/demo.sh").read_text()])
+    commands = re.findall(r"(?:llamaloop |train/)(\w+)(?:\.py)? (--.*)", text.replace("\\\n", " "))
+    assert len(commands) > 12
+    for command, flags in commands:
+        parse_flags(SCHEMAS[command], shlex.split(flags, comments=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "code"), blocks("python"), ids=[page for page, _ in blocks("python")])
+def test_each_python_example_runs(page, code):
+    exec(compile(code, page, "exec"), {})
