@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .config import Config
+from .kernels import Linear
 from .layout import Layout
 from .llama import Attention, Block, Llama, RMSNorm
 from .lora import LoRALinear
@@ -57,9 +58,9 @@ class FusedAttention(nn.Module):
         return output
 
 
-def _stacked(*layers: nn.Linear) -> nn.Linear:
+def _stacked(*layers: Linear) -> Linear:
     """One layer that gives the outputs of all of these, side by side."""
-    stacked = nn.Linear(layers[0].in_features, sum(layer.out_features for layer in layers), bias=False, device="meta")
+    stacked = Linear(layers[0].in_features, sum(layer.out_features for layer in layers), bias=False, device="meta")
     stacked.weight = nn.Parameter(torch.cat([layer.weight for layer in layers]))
     if layers[0].bias is not None:
         stacked.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]))

@@ -108,6 +108,9 @@ def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int)
     if zero.offload_optimizer and zero.offload_optimizer.device == "nvme":
         # Saving reads a whole sub-group from disk for each tensor in it.
         config["zero_optimization"]["sub_group_size"] = min(zero.sub_group_size, 4 * hidden_size**2)
+    if zero.offload_param and zero.offload_param.device == "nvme":
+        # A tensor fetched early or kept for later holds one of a few swap buffers, and running out is fatal.
+        config["zero_optimization"] |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
     return config
 
 

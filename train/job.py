@@ -111,6 +111,9 @@ def prepare_job(args: TrainingArguments) -> Job:
     # A bucket is allocated whole, however few parameters are trained.
     zero = engine_settings["zero_optimization"]
     zero["reduce_bucket_size"] = min(zero["reduce_bucket_size"], trainable)
+    is_on_disk = zero.get("offload_param", {}).get("device") == "nvme"
+    if is_on_disk and any(math.prod(shape) % world_size for shape in policy.shapes.values()):
+        raise InputError(f"With offload_param to nvme, the ranks ({world_size}) must divide each tensor's size.")
     usual_tokens = CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_MICRO_BATCH_TOKENS
     return Job(
         args=args,

@@ -89,7 +89,7 @@ class OptimizerState:
                 self.get(name, moment).copy_(value)
                 continue
             put_master, put_moment = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
-            if self.stage == 3:  # here those two fail unless the ranks divide the size
+            if self.stage == 3 and value.numel() % ranks.world_size():  # those two would run off the last shard
                 put_master, put_moment = zero.safe_set_local_fp32_param, zero.safe_set_local_optimizer_state
                 padded = F.pad(value.flatten(), (0, -value.numel() % ranks.world_size()))
                 value = padded.view(ranks.world_size(), -1)[ranks.rank()]
