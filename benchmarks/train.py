@@ -96,7 +96,7 @@ def main() -> None:
             compare("SFT", "sft", few_chats, ["default"], 1)
             compare("DPO", "dpo", on(args.pairs, 16), ["default"], 1)
         if "zero" in args.only:
-            halved = few_chats | {"per_device_train_batch_size": 4}
+            halved = on(args.chats, args.rows // 2) | {"per_device_train_batch_size": 4}
             survey("SFT on two ranks", {name: halved | {"deepspeed": name} for name in SHIPPED}, ranks=2)
         if "modes" in args.only:
             larger = few_chats | {"model_name_or_path": args.larger_model}

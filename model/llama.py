@@ -80,17 +80,14 @@ class Attention(nn.Module):
             self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
 
     def forward(self, x: Tensor, rotate: Rotation, layout: Layout) -> Tensor:
-        q, k, v = self.project(x)
+        by_head = (len(x), -1, self.head_dim)
+        q = self.q_proj(x).view(by_head)  # [T, D] -> [T, H, d]
+        k, v = self.k_proj(x).view(by_head), self.v_proj(x).view(by_head)  # [T, G, d]
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         mixed = layout.attend(self.layer, rotate(q), rotate(k), v, self.window)  # [T, H, d]
         out: Tensor = self.o_proj(mixed.flatten(1))  # [T, D]
         return out
-
-    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[T, D] -> queries [T, H, d], keys [T, G, d] and values [T, G, d]."""
-        by_head = (len(x), -1, self.head_dim)
-        return self.q_proj(x).view(by_head), self.k_proj(x).view(by_head), self.v_proj(x).view(by_head)
 
 
 class FeedForward(nn.Module):

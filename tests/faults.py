@@ -4,6 +4,7 @@ import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -78,6 +79,21 @@ def broken_wandb(method):
 
     with patch.object(wandb if method == "init" else wandb.Run, method, side_effect=RuntimeError("out of order")):
         yield
+
+
+@contextmanager
+def wandb_without_a_login():
+    """Only our own question of which mode is wanted is answered "online". The client itself stays offline."""
+    import wandb
+
+    with (
+        patch.object(wandb, "setup", return_value=SimpleNamespace(settings=SimpleNamespace(mode="online"))),
+        patch.object(wandb, "login", return_value=False) as login,
+        patch.object(wandb, "init", wraps=wandb.init) as init,
+    ):
+        seen = {}
+        yield seen
+        seen |= {"prompt": login.call_args.kwargs["prompt"], "mode": init.call_args.kwargs["mode"]}
 
 
 @contextmanager

@@ -46,7 +46,9 @@ def test_the_readme_maps_every_source_file():
     assert listed == {f"{package}/{path.name}" for package in packages for path in (REPO / package).glob("[a-z]*.py")}
 
 
-def test_every_command_in_the_docs_parses():
+def test_every_command_in_the_docs_parses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prompts.jsonl").touch()  # one example writes it first
     text = "\n".join([*(code for _, code in blocks("bash")), (REPO / "examples/demo.sh").read_text()])
     commands = re.findall(r"(?:llamaloop |train/)(\w+)(?:\.py)? (--.*)", text.replace("\\\n", " "))
     assert len(commands) > 12

@@ -128,6 +128,11 @@ def test_wandb_logs_from_rank_0_and_goes_on_with_the_same_run(two_ranks, flags, 
     ]
 
 
+def test_with_no_login_wandb_runs_offline_and_does_not_prompt(one_rank, flags):
+    outcome = one_rank.run("sft", flags(report_to="wandb"), ["wandb_without_a_login"])
+    assert outcome.seen == {"prompt": False, "mode": "offline"} and "not logged in" in outcome.stderr
+
+
 @pytest.mark.parametrize("method", ["init", "log"])
 def test_a_failure_of_wandb_does_not_end_the_run(one_rank, flags, tmp_path, method):
     assert "out of order" in one_rank.run("sft", flags(report_to="wandb"), ["broken_wandb", method]).stderr
