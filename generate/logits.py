@@ -6,6 +6,7 @@ A filter rules a token out by setting its logit to -inf; the softmax then shares
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,11 +58,17 @@ def top_p(logits: Tensor, p: Tensor) -> Tensor:
     kept_whole = band_mass.cumsum(-1) < p  # [rows, bands]
     edge = kept_whole.sum(-1, keepdim=True)
 
-    rows, tokens = (bands == edge).nonzero().T.contiguous()
+    rows, tokens = _places(bands == edge)
     ahead = (band_mass * kept_whole).sum(-1)[rows] + _mass_ahead(probs[rows, tokens], rows)
     dropped = bands > edge
     dropped[rows, tokens] = (ahead >= p[rows, 0]) & (ahead > 0)
     return logits.masked_fill(dropped, -math.inf)
+
+
+def _places(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The row and column of each true entry. On a CPU, torch's `nonzero` would take half of top-p's time."""
+    flat = torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.flatten().nonzero()[:, 0]
+    return flat // mask.shape[-1], flat % mask.shape[-1]
 
 
 def _mass_ahead(probs: Tensor, rows: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """The processes of one job: joining them under any launcher, and the few things that they do together."""
 
+import atexit
 import logging
 import os
 import socket
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
@@ -46,6 +48,8 @@ def join() -> None:
     # The others wait in a collective while one rank encodes the data or writes a large checkpoint.
     timeout = timedelta(minutes=int(os.environ.get("DEEPSPEED_TIMEOUT", "120")))
     deepspeed.init_distributed(timeout=timeout, verbose=False)
+    # Time for gloo's threads to free the last collective's tensors: doing so while Python shuts down can abort.
+    atexit.register(time.sleep, 0.2)
 
 
 def _share_cores() -> None:
