@@ -23,5 +23,5 @@ llamaloop sft --model_name_or_path "$model" --train_data_path examples/demo_chat
 answers "After SFT" runs/demo/sft
 
 llamaloop dpo --model_name_or_path runs/demo/sft --train_data_path examples/demo_pairs.jsonl \
-    --output_dir runs/demo/dpo --overwrite_output_dir --save_strategy no --num_train_epochs 2 --learning_rate 5e-6
+    --output_dir runs/demo/dpo --overwrite_output_dir --save_strategy no --num_train_epochs 3 --learning_rate 2e-5
 answers "After DPO" runs/demo/dpo
