@@ -79,7 +79,7 @@ def refuse_unknown(keys: Iterable[str], known: Iterable[str]) -> None:
         raise InputError(f"The DeepSpeed setting {unknown[0]} is unknown or not supported.{suggest(unknown[0], known)}")
 
 
-def _explicit(settings: Settings, key: str, kind: type, default: Any = None) -> Any:
+def explicit_value(settings: Settings, key: str, kind: type, default: Any = None) -> Any:
     value = settings.get(key, "auto")
     if value == "auto":
         return default
@@ -100,13 +100,13 @@ def settle_flags(args: Arguments, settings: Settings, world_size: int) -> Argume
     wanted: dict[str, Any] = {}
     for key, name in _FLAG_OF_KEY.items():
         kind = bool if key.endswith("enabled") else type(getattr(args, name))
-        if (value := _explicit(settings, key, kind)) is not None:
+        if (value := explicit_value(settings, key, kind)) is not None:
             wanted[name] = value
     if wanted.get("bf16") or wanted.get("fp16"):  # turning one on turns the other off
         wanted = {name: False for name in ("bf16", "fp16") if getattr(args, name)} | wanted
     if "warmup_steps" in wanted:
         wanted["warmup_ratio"] = 0.0
-    if (total := _explicit(settings, "train_batch_size", int)) is not None:
+    if (total := explicit_value(settings, "train_batch_size", int)) is not None:
         micro = wanted.get("per_device_train_batch_size", args.per_device_train_batch_size)
         if "gradient_accumulation_steps" in wanted and "per_device_train_batch_size" not in wanted:
             micro = wanted["per_device_train_batch_size"] = total // max(
@@ -141,7 +141,7 @@ def settle_schedule(schedule: Schedule, settings: Settings) -> Schedule:
         return schedule
 
     def param(name: str, kind: type, default: Any) -> Any:
-        return _explicit(settings, f"scheduler.params.{name}", kind, default)
+        return explicit_value(settings, f"scheduler.params.{name}", kind, default)
 
     decay, warmup = _DECAY_OF_SCHEDULER[settings["scheduler.type"]], param("warmup_type", str, "log")
     if warmup not in ("log", "linear"):

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..model.hardware import default_dtype
 from . import ranks
 from .arguments import TrainingArguments
-from .deepspeed_file import Settings, refuse_unknown
+from .deepspeed_file import Settings, explicit_value, refuse_unknown
 
 # DeepSpeed ignores a misspelt block, so the blocks that are known to work are listed.
 _PASSED_ON = {
@@ -53,7 +53,7 @@ def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int)
         reason = _REFUSED_IF_ON.get(key) or _REFUSED_IF_ON.get(key.rpartition(".")[0])
         if reason and value not in (None, False, "auto"):
             raise InputError(f"The DeepSpeed setting {key} is refused: {reason}.")
-    dtype, stage = training_dtype(args), settings.get("zero_optimization.stage", 0)
+    dtype, stage = training_dtype(args), explicit_value(settings, "zero_optimization.stage", int, 0)
     if dtype == torch.float16 and stage == 0:
         raise InputError(
             "fp16 at ZeRO stage 0 is refused: DeepSpeed unscales gradients that it never scaled. Use zero1."

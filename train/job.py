@@ -88,6 +88,11 @@ def prepare_job(args: TrainingArguments) -> Job:
     by_epochs = math.ceil(round(args.num_train_epochs * steps_per_epoch(train, batch_size), 6))
     total_steps = args.max_steps if args.max_steps > 0 else max(by_epochs, 1)
     schedule = settle_schedule(schedule_from_flags(args, total_steps), file_settings)
+    if schedule.warmup_steps >= total_steps:
+        notice(
+            f"The warm-up of {schedule.warmup_steps} updates outlasts this run of {total_steps}, "
+            f"so the learning rate reaches only {schedule.rate(total_steps - 1):.2g}."
+        )
 
     if pretraining and pretraining.from_scratch:
         policy = Policy(config, source=None, seed=args.seed)

@@ -104,6 +104,7 @@ def test_faults_in_the_flags_part_are_named(tmp_path, content, named):
         ({"zero_optimization": {"stage": 2, "offload_optimizer": {"devise": "cpu"}}}, "devise"),
         ({"zero_optimization": {"stage": "auto"}}, 'zero_optimization.stage is "auto"'),
         ({"zero_optimization": {"stage": 3, "sub_group_size": "auto"}}, 'sub_group_size is "auto"'),
+        ({"zero_optimization": {"stage": "3"}}, "zero_optimization.stage must be"),
         ({"bf16": {"enable": True}}, "enable"),
         ({"bf16": True}, "bf16 must be a block"),
         ({"fp16": {"enabled": True}}, "fp16 at ZeRO stage 0"),

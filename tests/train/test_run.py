@@ -62,6 +62,10 @@ def test_test_size_is_a_fraction_or_a_count(one_rank, flags, tmp_path, test_size
     )
 
 
+def test_a_run_that_ends_within_its_warm_up_says_so(one_rank, flags):
+    assert "learning rate reaches only 0." in one_rank.run("sft", flags(warmup_steps=10, max_steps=1)).stderr
+
+
 def test_perplexity_overflows_to_infinity(one_rank, flags, model, tmp_path):
     model.model.norm.weight.data *= 1e4
     model.save_pretrained(tmp_path / "model")
