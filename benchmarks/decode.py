@@ -15,7 +15,7 @@ from itertools import chain, cycle, islice
 
 import torch
 import transformers
-from runs import spread
+from harness import spread
 
 from llamaloop.data.prompts import read_prompts
 from llamaloop.generate import Decoding, Generator

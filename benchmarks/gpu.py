@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from runs import REPO
+from harness import REPO
 
 from llamaloop.model.config import parse_config
 from llamaloop.model.hardware import default_device
@@ -62,7 +62,7 @@ def main() -> None:
             data = ["--chats", chats, "--pairs", write_rows(folder / "pairs.jsonl", pairs), "--skip", 0]
             # All of 8B, with Adam's state, is 128 GB.
             work = {"tiny": ["dpo"], "1B": ["sft", "lora", "dpo"], "8B": ["lora"]}[shape]
-            peers = ["tuned+batch8+grouped", "tuned+batch2"][: 1 if shape == "tiny" else 2]
+            peers = ["tuned+batch8", "tuned+batch2"][: 1 if shape == "tiny" else 2]
             size = ["--rows", 32 if shape == "tiny" else len(pairs), "--repeats", 1]
             print(f"\n## {shape}\n", flush=True)
             run("train.py", "--model", model, *data, *size, "--peers", *peers, "--only", *work)

@@ -9,7 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from runs import copy_rows, row, table, train
+from harness import copy_rows, row, table, train
 
 PEER = "tuned+masters+eager+malloc"
 FLAGS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "learning_rate": 1e-5}

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import torch
-from runs import copy_rows, row, spread, table, train
+from harness import copy_rows, row, spread, table, train
 
 from llamaloop.model.hardware import default_device
 from llamaloop.train.deepspeed_file import SHIPPED

@@ -64,8 +64,6 @@ def main(task: str, setting: str, *argv: str) -> None:
     if "tuned" in words:
         options |= {"gradient_checkpointing": False} | ({"precompute_ref_log_probs": True} if task == "dpo" else {})
         loading |= {"dtype": torch.float32 if "masters" in words else torch.bfloat16}
-    if "grouped" in words:
-        options |= {"train_sampling_strategy": "group_by_length"}
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if args.train_mode == "lora" else None
 
     config_class, trainer_class = (trl.SFTConfig, trl.SFTTrainer) if task == "sft" else (trl.DPOConfig, trl.DPOTrainer)
