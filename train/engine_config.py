@@ -100,6 +100,9 @@ def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int)
         flat["zero_optimization.overlap_comm"] = False  # these stages reduce once, in engine.step()
 
     config = _nested(flat)
+    if args.train_mode != "full":
+        # Gathering a block at once fails when the embedding is frozen: DeepSpeed frees the first block too early.
+        config["zero_optimization"].pop("leaf_module", None)
     try:
         zero = DeepSpeedConfig(config).zero_config
     except Exception as error:  # DeepSpeed reports bad settings through many types, bare assertions among them
