@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import copy_rows, row, table, train
 
-PEER = "tuned+masters+eager+malloc"
+PEER = "tuned+masters+eager"
 FLAGS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "learning_rate": 1e-5}
 
 
