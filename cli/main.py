@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from contextlib import redirect_stdout
 
 from ..errors import InputError, exit_on_input_error, suggest
 from ..flags import parse_flags
@@ -33,7 +34,9 @@ def main() -> None:
         elif command in TRAINING_FLAGS:
             # Parse before the import, which brings in torch: --help and typos then answer at once.
             arguments = parse_flags(TRAINING_FLAGS[command], argv, f"llamaloop {command}")
-            importlib.import_module(f"llamaloop.train.{command}").main(arguments)
+            with redirect_stdout(sys.stderr):  # DeepSpeed's log goes wherever standard output led at its import
+                script = importlib.import_module(f"llamaloop.train.{command}")
+            script.main(arguments)
         elif command in COMMANDS:
             importlib.import_module(f"llamaloop.cli.{command}").main(argv)
         else:

@@ -206,6 +206,14 @@ def _split_reasoning(message: Message) -> Message:
     return {**message, "reasoning_content": found[1].strip("\n"), "content": found[2].lstrip("\n")}
 
 
+def leaves_text_out(chat: Chat, pieces: list[Piece]) -> bool:
+    """Many templates skip an answer's reasoning, or its text beside a tool call."""
+    answers = (_split_reasoning(m) for m in chat.messages if "reasoning_content" in m or "tool_calls" in m)
+    texts = [answer.get(key, "") for answer in answers for key in ("reasoning_content", "content")]
+    written, place = "".join(piece for piece, _ in pieces if isinstance(piece, str)) if texts else "", 0
+    return any((place := written.find(str(text).strip(), place)) < 0 for text in texts)
+
+
 def encode_pieces(tokenizer: Tokenizer, chats: Sequence[list[Piece]]) -> list[Encoded]:
     """Step 3, for many conversations at once. Text that recurs, such as a header, is encoded once."""
     texts = list({piece: None for pieces in chats for piece, _ in pieces if isinstance(piece, str)})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from .arrays import Examples
-from .chat import ChatTemplate, Encoded, Piece, encode_pieces
+from .chat import ChatTemplate, Encoded, Piece, encode_pieces, leaves_text_out
 from .files import find_files, read_rows
 from .fitting import (
     Dropped,
@@ -146,6 +146,8 @@ class _Encoder:
         sequences = [self.template.to_pieces(chat) for chat in _chats(selected)]
         if any(len(a.messages) < len(b.messages) for a, b in zip(_chats(selected), _chats(record), strict=True)):
             self.report.note("trailing_turns_removed", where)
+        if any(map(leaves_text_out, _chats(selected), sequences)):
+            self.report.note("text_left_out", where)
         return _Pending(where, selected, sequences)
 
     def _fit(self, where: str, record: Chat | Pair, sequences: list[Encoded]) -> list[Encoded]:

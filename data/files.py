@@ -12,6 +12,7 @@ from .options import COLUMNS
 from .tables import read_parquet, read_table
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+_NAMES_SHOWN = 10
 
 
 def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[Row]:
@@ -50,8 +51,10 @@ def _files_under(folder: Path, wants_text: bool) -> list[Path]:
         data = [path for path in data if suffix(path) != ".txt"] or data
     if not data:
         raise InputError(f"{folder} holds no file that ends in {', '.join(_SUFFIXES)}.")
-    if others := sorted(str(path.relative_to(folder)) for path in set(visible) - set(data)):
-        notice(f"Not read as data in {folder}: {', '.join(others[:5])}{', ...' if others[5:] else ''}")
+    for heading, paths in (("Read", data), ("Not read", sorted(set(visible) - set(data)))):
+        if names := [str(path.relative_to(folder)) for path in paths]:
+            more = f" and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else ""
+            notice(f"{heading} as data in {folder}: {', '.join(names[:_NAMES_SHOWN])}{more}")
     return data
 
 

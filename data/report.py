@@ -12,6 +12,7 @@ EVENTS = {
     "cut_oldest_turns": "lost their oldest turns to fit max_len",
     "split": "longer than max_len, and split",
     "trailing_turns_removed": "had turns after the last answer, which were left out",
+    "text_left_out": "had reasoning, or text beside a tool call, that the chat template leaves out",
     "dropped_invalid": "dropped: malformed",
     "dropped_no_answer": "dropped: no answer to learn",
     "dropped_empty": "dropped: empty prompt, answer or text",

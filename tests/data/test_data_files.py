@@ -91,7 +91,8 @@ def test_several_paths_or_a_folder(tmp_path, expected, capsys):
     (tmp_path / "LICENSE.txt").write_text("Not data.")
     (tmp_path / "._a.jsonl").write_bytes(b"\0\5")
     assert prepare(paths).fingerprint() == prepare(tmp_path).fingerprint() == expected
-    assert "LICENSE.txt" in capsys.readouterr().err
+    notices = [f"Read as data in {tmp_path}: a.jsonl, b/c.json", f"Not read as data in {tmp_path}: LICENSE.txt"]
+    assert capsys.readouterr().err.splitlines() == notices
 
 
 @pytest.mark.parametrize("indent", [None, 1])

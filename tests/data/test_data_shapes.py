@@ -108,6 +108,17 @@ def test_odd_conversations_follow_the_stated_policy(rows):
     assert "rows.jsonl line 4" in examples.summary()
 
 
+@pytest.mark.parametrize(
+    ("kind", "template", "left_out"), [("bytes", "qwen3", 0), ("bytes", "qwen2_5", 1), ("tiktoken", "llama3_1", 2)]
+)
+def test_text_that_the_template_leaves_out_is_counted(tmp_path, kind, template, left_out):
+    q, a = chat("q", "Let me add. ")
+    calls = {"tool_calls": [{"name": "add", "arguments": {"a": 1}}]}
+    answers = [a, a | calls | {"content": ""}, a | {"reasoning_content": "One and one."}, a | calls]
+    path = write_rows(tmp_path / "rows.jsonl", *({"messages": [q, answer]} for answer in answers))
+    assert prepare(path, kind=kind, chat_template=published(template)).counts.get("text_left_out", 0) == left_out
+
+
 def test_sharegpt_and_openai_tool_calls_agree(rows):
     tools, call = [{"name": "add"}], {"name": "add", "arguments": {"a": 1}}
     turns = [("human", "q"), ("function_call", json.dumps(call)), ("observation", "2"), ("gpt", "Two")]

@@ -124,7 +124,9 @@ def test_installed_it_works_beside_a_users_own_model_py_and_data(flags, tmp_path
         "llamaloop.train.sft",
     ]
     train = [venv / "bin/llamaloop", "sft"] if source == "wheel" else by_module
-    call(*train, *as_argv(flags(output_dir="run", chat_template="chatml")), cwd=work)
+    printed = call(*train, *as_argv(flags(output_dir="run", chat_template="chatml")), cwd=work).stdout
+    if source == "wheel":  # DeepSpeed's launcher prints lines of its own
+        assert json.loads(printed) == json.loads((work / "run/all_results.json").read_text())
     generate = [
         "generate",
         "--model_name_or_path=run",
