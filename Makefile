@@ -33,7 +33,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy --config-file llamaloop/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
 		$(addprefix -p llamaloop.,model data train generate cli)
 
-# The public files that docs/performance.md names.
+# The folder of the public files that docs/performance.md names.
 DATA ?= ../shared/data
 
 bench: $(VENV)/.installed-dev

@@ -8,11 +8,14 @@ import types
 import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from .errors import InputError, suggest
 
-Flags = TypeVar("Flags")
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Flags = TypeVar("Flags", bound="DataclassInstance")
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -32,7 +35,7 @@ def parse_flags(schema: type[Flags], argv: Sequence[str] | None = None, prog: st
             given = _parse(parser, _config_as_argv(path)) | given
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
-    required = [field.name for field in _fields(schema) if field.default is dataclasses.MISSING]
+    required = [field.name for field in dataclasses.fields(schema) if field.default is dataclasses.MISSING]
     if missing := [f"--{name}" for name in required if name not in given]:
         raise InputError(f"Missing {', '.join(missing)}. See --help.")
     return schema(**given)
@@ -47,7 +50,7 @@ def build_parser(schema: type, prog: str | None = None) -> argparse.ArgumentPars
     parser = _Parser(prog, "%(prog)s [flags]", schema.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file with the same keys. Flags override it.")
     hints = typing.get_type_hints(schema)
-    for field in _fields(schema):
+    for field in dataclasses.fields(schema):
         names = [f"--{name}" for name in (field.name, field.metadata.get("alias")) if name]
         text = field.metadata.get("help", "")
         if field.default is dataclasses.MISSING:
@@ -56,10 +59,6 @@ def build_parser(schema: type, prog: str | None = None) -> argparse.ArgumentPars
             text += f" Default: {field.default}."
         parser.add_argument(*names, help=text.replace("%", "%%"), **_argparse_options(hints[field.name]))
     return parser
-
-
-def _fields(schema: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(schema) if field.init]
 
 
 def _argparse_options(hint: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Literal
 from ..data.options import DataOptions
 from ..errors import InputError, notice, printable, read_json
 from ..flags import flag, parse_flags
+from ..model.config import FAMILY_DEFAULTS
 from ..model.hub import find_settings
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def main(argv: Sequence[str]) -> None:
 def context_of(folders: Sequence[Path]) -> int:
     """The model's context length. A tokenizer on its own sets no bound."""
     config = next((read_json(path) for folder in folders if (path := folder / "config.json").is_file()), {})
+    config = FAMILY_DEFAULTS.get(str(config.get("model_type")), {}) | config
     length = config.get("max_position_embeddings", sys.maxsize)
     if not isinstance(length, int) or length < 2:
         raise InputError(f"max_position_embeddings in config.json cannot be {length!r}.")

@@ -1,10 +1,12 @@
-"""Messages to ids and a loss mask: the one function that training and generation share.
+"""Messages to ids and a loss mask: the one mechanism that training and generation share.
 
 Every template goes through the same three steps:
 
 1. Render it, with the messages disguised so that they can spell no control token and no answer header.
 2. Cut the text into answers and the rest. An answer runs from a header to the next end-of-turn token.
 3. Encode each piece alone, so that no token straddles a cut and the mask needs no offsets.
+
+`ChatTemplate.encode` is `to_pieces` and then `encode_pieces`. Training calls those two itself, to encode in batches.
 """
 
 import re

@@ -137,6 +137,9 @@ class _Encoder:
             if not any(part.strip() for part in record.parts()):
                 raise Dropped("dropped_empty")
             text = record.source
+            stops = [self.tokenizer.control_texts[id] for id in self.template.stop_ids] if self.template else []
+            if isinstance(text, str) and any(stop in text for stop in stops):
+                self.report.note("rendered_chat", where)
             return _Pending(
                 where, record, [[(self.tokenizer.with_first_space(text), True)]] if isinstance(text, str) else []
             )

@@ -13,6 +13,7 @@ EVENTS = {
     "split": "longer than max_len, and split",
     "trailing_turns_removed": "had turns after the last answer, which were left out",
     "text_left_out": "had reasoning, or text beside a tool call, that the chat template leaves out",
+    "rendered_chat": "look like rendered chats, whose markers are learned as plain letters (give them as messages)",
     "dropped_invalid": "dropped: malformed",
     "dropped_no_answer": "dropped: no answer to learn",
     "dropped_empty": "dropped: empty prompt, answer or text",

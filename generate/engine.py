@@ -1,4 +1,7 @@
-"""The decoding loop: each step admits waiting prompts, runs the model once, and lets every search choose."""
+"""The decoding loop: each step runs the model on the new tokens, and lets every search choose its next.
+
+`Engine` steps a batch that prompts join and leave. `Conversation` steps one streamed answer, on a cache that it keeps.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, takewhile

@@ -98,11 +98,16 @@ def _constrain(logits: Tensor, rows: list[Hypothesis]) -> dict[str, Tensor]:
 def _filter(logits: Tensor, rows: list[Hypothesis]) -> dict[str, Tensor]:
     """The logits after each of the stages of sampling."""
     stages = {}
-    for function, off in ((maths.temperature, 1), (maths.top_k, 0), (maths.top_p, 1), (maths.min_p, 0)):
-        values = [[getattr(row.request.settings, function.__name__)] for row in rows]
+    for name, function, off in (
+        ("temperature", maths.temperature, 1.0),
+        ("top_k", maths.top_k, 0),
+        ("top_p", maths.top_p, 1.0),
+        ("min_p", maths.min_p, 0.0),
+    ):
+        values = [[getattr(row.request.settings, name)] for row in rows]
         if any(value != [off] for value in values):
-            column = torch.tensor(values, dtype=torch.long if function is maths.top_k else torch.float32)
-            stages[function.__name__] = logits = function(logits, column.to(logits.device))
+            column = torch.tensor(values, dtype=torch.long if name == "top_k" else torch.float32, device=logits.device)
+            stages[name] = logits = function(logits, column)
     return stages
 
 

@@ -52,6 +52,8 @@ def test_a_config_file_holds_the_same_keys_and_flags_override_it(tmp_path, name,
         ("--eval_steps 5", "need --test_size"),
         ("--lora_rank 4", "--train_mode lora"),
         ("--loss_type ipo --label_smoothing 0.1", "no meaning"),
+        ("--simpo_gamma 1", "needs --loss_type simpo"),
+        ("--lr_scheduler_type cosine --min_lr_rate 0.2", "needs cosine_with_min_lr"),
         ("--config absent.yaml", "absent.yaml"),
     ],
 )

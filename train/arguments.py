@@ -127,6 +127,11 @@ class TrainingArguments(DataOptions):
             self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio),
             "--lr_scheduler_type constant has no warm-up. Use constant_with_warmup.",
         )
+        self.refuse(
+            self.lr_scheduler_type in ("linear", "cosine")
+            and self.min_lr_rate not in (0, TrainingArguments.min_lr_rate),
+            f"--lr_scheduler_type {self.lr_scheduler_type} ends at zero. --min_lr_rate needs cosine_with_min_lr.",
+        )
 
     @property
     def evaluates(self) -> bool:
@@ -192,6 +197,10 @@ class DPOArguments(TrainingArguments):
         self.refuse(
             self.label_smoothing and self.loss_type not in ("sigmoid", "simpo"),
             f"--label_smoothing has no meaning for --loss_type {self.loss_type}.",
+        )
+        self.refuse(
+            self.simpo_gamma != DPOArguments.simpo_gamma and self.loss_type != "simpo",
+            "--simpo_gamma needs --loss_type simpo.",
         )
         self.refuse(
             self.ref_model_name_or_path and not self.needs_reference,

@@ -39,11 +39,6 @@ class Batch:
     targets: Tensor  # [N]
     lengths: Tensor  # the number of targets in each sequence, in order
 
-    @property
-    def inputs(self) -> tuple[Tensor, Packed, Tensor, Tensor]:
-        """What `Llama.forward` takes."""
-        return self.layout.tokens, self.layout, self.rows, self.targets
-
 
 def make_batch(split: Split, indices: Indices, device: torch.device) -> Batch:
     sequences = [sequence for index in indices for sequence in split.examples[int(index)]]

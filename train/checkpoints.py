@@ -22,7 +22,7 @@ from ..errors import InputError, notice, read_json
 from ..model.weights import Weights, write_weights
 from . import folders, ranks
 from .batches import make_batch
-from .export import write_text_settings
+from .export import share_rounded_away, write_text_settings
 from .job import Job
 from .optimizer_state import MOMENTS, OptimizerState, set_learning_rate
 
@@ -63,8 +63,7 @@ def save_checkpoint(job: Job, state: OptimizerState, progress: Progress) -> None
             _write_gathered(job, functools.partial(state.get, moment=moment), write)
         ranks.on_main(lambda: progress.write(folder))
         ranks.on_main(lambda: folders.publish_checkpoint(folder, progress.global_step))
-    limit = job.args.save_total_limit
-    ranks.on_main(lambda: folders.prune(job.args.output_dir, limit, progress.global_step, progress.best_global_step))
+    ranks.on_main(lambda: folders.prune(job.args.output_dir, job.args.save_total_limit, progress.best_global_step))
 
 
 def load_checkpoint(job: Job, state: OptimizerState, checkpoint: Path) -> Progress:
@@ -73,7 +72,7 @@ def load_checkpoint(job: Job, state: OptimizerState, checkpoint: Path) -> Progre
     # An update with no examples at rate zero changes nothing, but makes DeepSpeed allocate Adam's moments and
     # refresh its working weights from the masters.
     nothing = make_batch(job.train, job.train.indices[:0], ranks.device())
-    state.engine.backward(state.engine(*nothing.inputs)[0].sum())
+    state.engine.backward(state.engine(nothing.layout.tokens, nothing.layout, nothing.rows, nothing.targets)[0].sum())
     set_learning_rate(state.engine, 0.0)
     state.engine.step()
     state.link_moments()
@@ -93,6 +92,14 @@ def export_model(job: Job, fetch: Fetch) -> None:
     with _partial_folder(job) as folder:
         _write_model(job, folder, job.policy.export_dtype, fetch)
         ranks.on_main(lambda: folders.publish_export(folder))
+    if job.policy.lora is None:  # an adapter is saved in fp32
+        name, dtype = "model.layers.0.mlp.down_proj.weight", job.policy.export_dtype  # one tensor stands for all
+        trained = fetch(name).cpu()
+        if ranks.is_main() and (lost := share_rounded_away([(job.policy.tensor(name), trained)], dtype)) > 0.5:
+            notice(
+                f"The weights moved so little that {dtype}, the source's dtype, rounds away about {lost:.0%} of the "
+                "change. Train longer or at a higher --learning_rate. A checkpoint keeps it all, in float32."
+            )
 
 
 def export_checkpoint(job: Job, checkpoint: Path) -> None:

@@ -17,7 +17,7 @@ from .arguments import TrainingArguments
 from .schedules import Schedule
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
-Settings = dict[str, Any]  # with dotted keys, such as "bf16.enabled"
+FileSettings = dict[str, Any]  # with dotted keys, such as "bf16.enabled"
 
 SHIPPED = ("zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload")
 _FLAG_OF_KEY = {
@@ -40,7 +40,7 @@ _DECAY_OF_SCHEDULER: dict[str, Any] = {"WarmupLR": "none", "WarmupDecayLR": "lin
 _SCHEDULER_PARAMS = ("warmup_min_lr", "warmup_min_ratio", "cos_min_ratio", "total_num_steps", "warmup_type")
 
 
-def read_settings(name_or_path: str) -> Settings:
+def read_deepspeed_file(name_or_path: str) -> FileSettings:
     shipped = resources.files("llamaloop.ds_config") / f"{name_or_path}.json"
     file = shipped if name_or_path in SHIPPED else Path(name_or_path).expanduser()
     if not file.is_file():
@@ -61,15 +61,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _flatten(block: dict[str, Any], prefix: str = "") -> Settings:
-    flat: Settings = {}
+def _flatten(block: dict[str, Any], prefix: str = "") -> FileSettings:
+    flat: FileSettings = {}
     for key, value in block.items():
         name = "bf16" if prefix + key == "bfloat16" else prefix + key
         if isinstance(value, dict):
             flat |= _flatten(value, f"{name}.")
-        elif name == "optimizer.params.betas":
+        elif name == "optimizer.params.betas" and value is not None:
             flat |= {f"{name}[{index}]": beta for index, beta in enumerate(value if type(value) is list else [value])}
-        else:
+        elif value is not None:
             flat[name] = "auto" if isinstance(value, str) and value.lower() == "auto" else value
     return flat
 
@@ -79,7 +79,7 @@ def refuse_unknown(keys: Iterable[str], known: Iterable[str]) -> None:
         raise InputError(f"The DeepSpeed setting {unknown[0]} is unknown or not supported.{suggest(unknown[0], known)}")
 
 
-def explicit_value(settings: Settings, key: str, kind: type, default: Any = None) -> Any:
+def explicit_value(settings: FileSettings, key: str, kind: type, default: Any = None) -> Any:
     value = settings.get(key, "auto")
     if value == "auto":
         return default
@@ -88,7 +88,7 @@ def explicit_value(settings: Settings, key: str, kind: type, default: Any = None
     return value
 
 
-def settle_flags(args: Arguments, settings: Settings, world_size: int) -> Arguments:
+def settle_flags(args: Arguments, settings: FileSettings, world_size: int) -> Arguments:
     """The flags as the run will use them, once the file has had its say."""
     known = [*_FLAG_OF_KEY, *_INERT_OPTIMIZER_KEYS, "optimizer.type", "scheduler.type"]
     known += [f"scheduler.params.{name}" for name in _SCHEDULER_PARAMS]
@@ -135,7 +135,7 @@ def settle_flags(args: Arguments, settings: Settings, world_size: int) -> Argume
     return dataclasses.replace(args, **changes)
 
 
-def settle_schedule(schedule: Schedule, settings: Settings) -> Schedule:
+def settle_schedule(schedule: Schedule, settings: FileSettings) -> Schedule:
     """The file's scheduler, if it has one, in place of the flags'."""
     if "scheduler.type" not in settings:
         return schedule

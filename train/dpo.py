@@ -38,7 +38,7 @@ def main(args: DPOArguments) -> None:
         frozen = reference[batch.split.name][batch.indices].to(policy.device) if reference else None
         loss, rewards = preference_loss(args, policy, frozen, batch.lengths.view(-1, 2))
         return {
-            # Over the mean length, the mean over pairs is SFT's own mean over the chosen tokens.
+            # Dividing by the step's mean chosen length makes this mean over pairs equal SFT's mean over tokens.
             "loss": loss - args.sft_weight * policy[:, 0] / chosen_length,
             "accuracy": losses.margin(rewards) > 0,
             "margin": losses.margin(rewards),
@@ -56,7 +56,7 @@ def main(args: DPOArguments) -> None:
             scores.append(score(batch, chosen_length))
             # The step's loss is the mean over its pairs on all ranks.
             loss = scores[-1]["loss"].sum() / len(step.indices)
-            # DeepSpeed averages gradients over the ranks, where this loss needs their sum.
+            # It is already divided, so undo DeepSpeed's division by the ranks, and skip that by the micro-batches.
             engine.backward(loss * ranks.world_size(), scale_wrt_gas=False)
 
         set_learning_rate(engine, job.schedule.rate(step.number - 1))

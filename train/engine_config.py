@@ -1,5 +1,6 @@
 """The config that `deepspeed.initialize` gets: no "auto" left, and nothing in it known to give wrong updates."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from deepspeed.runtime.config import DeepSpeedConfig
 
 from ..errors import InputError
 from ..model.hardware import default_dtype
+from ..model.weights import Shapes
 from . import ranks
 from .arguments import TrainingArguments
-from .deepspeed_file import Settings, explicit_value, refuse_unknown
+from .deepspeed_file import FileSettings, explicit_value, refuse_unknown
 
 # DeepSpeed ignores a misspelt block, so the blocks that are known to work are listed.
 _PASSED_ON = {
@@ -46,12 +48,12 @@ def training_dtype(args: TrainingArguments) -> torch.dtype:
     return torch.bfloat16 if args.bf16 else torch.float32
 
 
-def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int) -> dict[str, Any]:
+def engine_config(settings: FileSettings, args: TrainingArguments, hidden_size: int) -> dict[str, Any]:
     """`args` must already be settled against `settings`."""
     refuse_unknown((key.partition(".")[0] for key in settings), _PASSED_ON | _DECIDED_HERE)
     for key, value in settings.items():
         reason = _REFUSED_IF_ON.get(key) or _REFUSED_IF_ON.get(key.rpartition(".")[0])
-        if reason and value not in (None, False, "auto"):
+        if reason and value not in (False, "auto"):
             raise InputError(f"The DeepSpeed setting {key} is refused: {reason}.")
     dtype, stage = training_dtype(args), explicit_value(settings, "zero_optimization.stage", int, 0)
     if dtype == torch.float16 and stage == 0:
@@ -117,7 +119,16 @@ def engine_config(settings: Settings, args: TrainingArguments, hidden_size: int)
     return config
 
 
-def _nested(flat: Settings) -> dict[str, Any]:
+def fit_to_trained_tensors(config: dict[str, Any], shapes: Shapes) -> None:
+    zero, sizes = config["zero_optimization"], list(map(math.prod, shapes.values()))
+    zero["reduce_bucket_size"] = min(zero["reduce_bucket_size"], sum(sizes))  # a bucket is allocated whole
+    if zero.get("offload_param", {}).get("device") == "nvme" and any(size % ranks.world_size() for size in sizes):
+        raise InputError(
+            f"With offload_param to nvme, the ranks ({ranks.world_size()}) must divide each tensor's size."
+        )
+
+
+def _nested(flat: FileSettings) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key, value in flat.items():
         *blocks, leaf = key.split(".")

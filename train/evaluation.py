@@ -1,5 +1,6 @@
 """Scoring the held-out examples, and keeping track of the best checkpoint."""
 
+import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +12,12 @@ from . import folders
 from .batches import Batch
 from .checkpoints import Progress
 from .job import Job
-from .metrics import Row, Scores, mean_over_ranks
-from .optimizer_state import Engine
+from .metrics import Metrics, Scores, mean_over_ranks
+from .optimizer_state import DeepSpeedEngine
 
 
 @torch.no_grad()
-def evaluate(job: Job, engine: Engine, score: Callable[[Batch], Scores]) -> Row:
+def evaluate(job: Job, engine: DeepSpeedEngine, score: Callable[[Batch], Scores]) -> Metrics:
     engine.eval()
     means = mean_over_ranks(map(score, job.evaluation_batches()))
     engine.train()
@@ -25,7 +26,7 @@ def evaluate(job: Job, engine: Engine, score: Callable[[Batch], Scores]) -> Row:
     return {f"eval_{name}": value for name, value in means.items()}
 
 
-def evaluation_at(progress: Progress, step: int) -> Row:
+def evaluation_at(progress: Progress, step: int) -> Metrics:
     """What was logged for that step; empty if it was not evaluated."""
     rows = [row for row in progress.log_history if row["step"] == step]
     return {name: value for row in rows for name, value in row.items() if name.startswith("eval_")}
@@ -36,7 +37,7 @@ def note_if_best(job: Job, progress: Progress) -> bool:
     metric = f"eval_{job.args.metric_for_best_model.removeprefix('eval_')}"
     value, sign = evaluation_at(progress, progress.global_step)[metric], 1 if metric == "eval_accuracy" else -1
     best = progress.best_global_step
-    if best is not None and not sign * value > sign * evaluation_at(progress, best)[metric]:
+    if math.isnan(value) or (best is not None and sign * value <= sign * evaluation_at(progress, best)[metric]):
         return False
     progress.best_metric, progress.best_global_step = value, progress.global_step
     return True

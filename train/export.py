@@ -3,9 +3,11 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ..data.chat import ChatTemplate
 from ..data.jinja import TEMPLATE_FILE
@@ -55,16 +57,19 @@ def merge_adapter(adapter: str, output_dir: Path, dtype_name: str | None = None)
             path.rename(output_dir / path.name)
 
 
+def share_rounded_away(changes: Iterable[tuple[Tensor, Tensor]], dtype: torch.dtype) -> float:
+    """For tensors W and W + ΔW: how much of ΔW is lost, since under half a step of `dtype` W + ΔW rounds back to W."""
+    kept = whole = 0.0
+    for before, after in ((before.float(), after.float()) for before, after in changes):
+        kept += float(((after.to(dtype).float() - before.to(dtype).float()) * (after - before)).sum())
+        whole += float((after - before).square().sum())
+    return 1 - kept / whole if whole else 0.0
+
+
 def _dtype_that_keeps_the_adapter(source: Source) -> torch.dtype:
-    """The base's, unless too much of ΔW is under half a step of that dtype, where W + ΔW rounds back to W."""
-    dtype, kept, whole = source.weights.dtype, 0.0, 0.0
-    for name in source.shapes:
-        base, merged = source.unmerged(name).float(), source.merged(name).float()
-        kept += float(((merged.to(dtype).float() - base.to(dtype).float()) * (merged - base)).sum())
-        whole += float((merged - base).square().sum())
-    if kept >= 0.9 * whole:
+    dtype = source.weights.dtype
+    lost = share_rounded_away(((source.unmerged(name), source.merged(name)) for name in source.shapes), dtype)
+    if lost <= 0.1:
         return dtype
-    notice(
-        f"{dtype} would round away {1 - kept / whole:.0%} of this adapter, so the model is float32. Load it as such."
-    )
+    notice(f"{dtype} would round away {lost:.0%} of this adapter, so the model is float32. Load it as such.")
     return torch.float32

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -101,13 +102,19 @@ def check_output_dir(args: TrainingArguments, sources: Iterable[Path], resumed: 
         )
 
 
-def begin_output_dir(args: TrainingArguments, resumed: Path | None) -> None:
+def begin_output_dir(args: TrainingArguments, resumed: Path | None, step: int) -> None:
     """Clear out what is being replaced. An earlier model stays until there is a new one to take its place."""
     output = args.output_dir.resolve()
     output.mkdir(parents=True, exist_ok=True)
     if args.overwrite_output_dir and (resumed is None or resumed.parent != output):
         for checkpoint in checkpoints(output).values():
             _discard(checkpoint)
+    # Left in place, a later checkpoint would be what the next resume goes on from.
+    if later := [path for number, path in checkpoints(output).items() if number > step]:
+        aside = Path(tempfile.mkdtemp(prefix="abandoned-", dir=output))
+        for checkpoint in later:
+            checkpoint.rename(aside / checkpoint.name)
+        notice(f"The checkpoints after step {step} are now in {aside}.")
     for path in _matching(output, _RESULT_FILES):
         path.unlink()
 
@@ -124,11 +131,7 @@ def publish_checkpoint(partial: Path, step: int) -> None:
     sums = {path.name: checksum for path, checksum in zip(files, checksums(files), strict=True)}
     (partial / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "sha256": sums}, indent=2))
     _flush(*partial.iterdir(), partial)
-    target = partial.with_name(f"checkpoint-{step}")
-    if target.exists():
-        _discard(target)
-    partial.rename(target)
-    _flush(target.parent)
+    _flush(partial.rename(partial.with_name(f"checkpoint-{step}")).parent)
 
 
 def publish_export(partial: Path) -> None:
@@ -143,12 +146,10 @@ def publish_export(partial: Path) -> None:
     partial.rmdir()
 
 
-def prune(output_dir: Path, limit: int | None, step: int, best_step: int | None) -> None:
-    # Any later checkpoint is damaged or from an abandoned attempt, and must not push out one that is sound.
-    so_far = {number: path for number, path in checkpoints(output_dir).items() if number <= step}
-    for number in list(so_far)[:-limit] if limit else []:
+def prune(output_dir: Path, limit: int | None, best_step: int | None) -> None:
+    for number, checkpoint in list(checkpoints(output_dir).items())[:-limit] if limit else []:
         if number != best_step:
-            _discard(so_far[number])
+            _discard(checkpoint)
 
 
 def _discard(checkpoint: Path) -> None:

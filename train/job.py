@@ -18,8 +18,8 @@ from ..model.loading import Source, empty_model
 from . import folders, ranks
 from .arguments import DPOArguments, PretrainArguments, TrainingArguments
 from .batches import Batch, Dealer, Split, Step, plan_steps, steps_per_epoch
-from .deepspeed_file import read_settings, settle_flags, settle_schedule
-from .engine_config import engine_config, training_dtype
+from .deepspeed_file import read_deepspeed_file, settle_flags, settle_schedule
+from .engine_config import engine_config, fit_to_trained_tensors, training_dtype
 from .identity import Identity, check_same_run, identify
 from .policy import Policy, choose_policy
 from .schedules import Schedule, schedule_from_flags
@@ -67,7 +67,7 @@ def prepare_job(args: TrainingArguments) -> Job:
     """From the cheapest check to the dearest: the DeepSpeed file, the paths, the data, then the weights' headers."""
     ranks.join()
     world_size, device = ranks.world_size(), ranks.device()
-    file_settings = read_settings(args.deepspeed)
+    file_settings = read_deepspeed_file(args.deepspeed)
     args = settle_flags(args, file_settings, world_size)
     pretraining = args if isinstance(args, PretrainArguments) else None
     reference_name = args.ref_model_name_or_path if isinstance(args, DPOArguments) else None
@@ -113,12 +113,7 @@ def prepare_job(args: TrainingArguments) -> Job:
         f"Training {trainable:,} of {total:,} parameters in {precision} on {world_size} × {device.type}: "
         f"{len(train.indices):,} examples, {batch_size} an update, {total_steps:,} updates."
     )
-    # A bucket is allocated whole, however few parameters are trained.
-    zero = engine_settings["zero_optimization"]
-    zero["reduce_bucket_size"] = min(zero["reduce_bucket_size"], trainable)
-    is_on_disk = zero.get("offload_param", {}).get("device") == "nvme"
-    if is_on_disk and any(math.prod(shape) % world_size for shape in policy.shapes.values()):
-        raise InputError(f"With offload_param to nvme, the ranks ({world_size}) must divide each tensor's size.")
+    fit_to_trained_tensors(engine_settings, policy.shapes)
     usual_tokens = CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_MICRO_BATCH_TOKENS
     return Job(
         args=args,

@@ -14,7 +14,7 @@ from . import ranks
 from .arguments import TrainingArguments
 from .folders import METRICS
 
-Row = dict[str, Any]
+Metrics = dict[str, Any]
 Scores = dict[str, Tensor]  # for each metric, one value for each token (SFT) or pair (DPO) of a batch
 
 
@@ -32,7 +32,7 @@ def mean_over_ranks(batches: Iterable[Scores]) -> dict[str, float]:
 class Reporter:
     """Lives on rank 0 only."""
 
-    def __init__(self, args: TrainingArguments, earlier: list[Row], step: int, total: int, wandb_id: str) -> None:
+    def __init__(self, args: TrainingArguments, earlier: list[Metrics], step: int, total: int, wandb_id: str) -> None:
         # Written anew from the checkpoint's rows, which drops those of the steps that are about to be repeated.
         self.path = args.output_dir / METRICS
         self.path.write_text("".join(f"{json.dumps(row)}\n" for row in earlier))
@@ -48,7 +48,7 @@ class Reporter:
         with self.bar.external_write_mode():
             notice(message)
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Metrics) -> None:
         with self.path.open("a") as file:
             file.write(f"{json.dumps(row)}\n")
         if self.wandb is not None:

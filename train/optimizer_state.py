@@ -13,7 +13,7 @@ from ..model.loading import stored_name
 from . import ranks
 from .arguments import TrainingArguments
 
-Engine = Any  # DeepSpeed carries no annotations
+DeepSpeedEngine = Any  # DeepSpeed carries no annotations
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MOST_GROUPS, SMALLEST_GROUP = 64, 2**21
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -42,7 +42,7 @@ def adamw(model: nn.Module, args: TrainingArguments) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=args.adam_epsilon, fused=True)
 
 
-def set_learning_rate(engine: Engine, rate: float) -> None:
+def set_learning_rate(engine: DeepSpeedEngine, rate: float) -> None:
     for group in engine.optimizer.param_groups:
         group["lr"] = rate
 
@@ -50,7 +50,7 @@ def set_learning_rate(engine: Engine, rate: float) -> None:
 class OptimizerState:
     """`get` and `put` are collectives: every rank must call them for the same names in the same order."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: DeepSpeedEngine) -> None:
         self.engine, self.adam, self.stage = engine, engine.basic_optimizer, engine.zero_optimization_stage()
         self.parameters = {stored_name(name): p for name, p in engine.module.named_parameters() if p.requires_grad}
         if engine.fp16_enabled():  # the run stops by itself after too many skips, with a message

@@ -19,14 +19,14 @@ from . import ranks
 from .batches import Batch, steps_per_epoch
 from .job import Job
 from .losses import sequence_sums
-from .optimizer_state import Engine
+from .optimizer_state import DeepSpeedEngine
 from .policy import Policy
 
 SCORES_FILE = "reference_scores.safetensors"
 ReferenceScores = dict[str, Tensor]  # for "train" and "eval": [examples, 2], NaN where the run needs none
 
 
-def reference_scores(job: Job, engine: Engine) -> ReferenceScores:
+def reference_scores(job: Job, engine: DeepSpeedEngine) -> ReferenceScores:
     """log π_ref of both answers of each pair that the run uses. `engine` must still hold the weights of step 0."""
     splits = [split for split in (job.train, job.held_out) if split is not None]
     depends_on = [
@@ -58,20 +58,21 @@ def reference_scores(job: Job, engine: Engine) -> ReferenceScores:
 
 
 @torch.no_grad()
-def _score(model: Engine, batches: Iterable[Batch], like: ReferenceScores) -> ReferenceScores:
+def _score(model: DeepSpeedEngine, batches: Iterable[Batch], like: ReferenceScores) -> ReferenceScores:
     model.eval()
     # A third column counts the ranks that scored a pair: one or none.
     tables = {name: torch.zeros(len(table), 3, device=ranks.device()) for name, table in like.items()}
     for batch in batches:
         table, indices = tables[batch.split.name], torch.as_tensor(batch.indices, device=ranks.device())
-        table[indices, :2] = sequence_sums(model(*batch.inputs)[0], batch.lengths)
+        logprobs, _ = model(batch.layout.tokens, batch.layout, batch.rows, batch.targets)
+        table[indices, :2] = sequence_sums(logprobs, batch.lengths)
         table[indices, 2] = 1
     for table in tables.values():
         dist.all_reduce(table)
     return {name: (table[:, :2] / table[:, 2:]).cpu() for name, table in tables.items()}  # 0 / 0 is NaN
 
 
-def _load_for_scoring(job: Job, reference: Policy) -> Engine:
+def _load_for_scoring(job: Job, reference: Policy) -> DeepSpeedEngine:
     zero = {key: value for key, value in job.engine_config["zero_optimization"].items() if key != "offload_optimizer"}
     if zero.get("offload_param", {}).get("device") == "nvme":  # the policy's swap files are in use
         zero["offload_param"] = {"device": "cpu"}

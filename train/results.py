@@ -6,12 +6,12 @@ from pathlib import Path
 
 from .checkpoints import Progress
 from .job import Job
-from .metrics import Row
+from .metrics import Metrics
 
 
-def write_results(job: Job, progress: Progress, evaluation: Row) -> None:
+def write_results(job: Job, progress: Progress, evaluation: Metrics) -> None:
     """`evaluation` is that of the exported weights."""
-    results: dict[str, Row] = {}
+    results: dict[str, Metrics] = {}
     results["train"] = {
         "epoch": progress.epoch,
         "train_loss": progress.loss_sum / max(progress.updates, 1),
@@ -37,7 +37,7 @@ def write_results(job: Job, progress: Progress, evaluation: Row) -> None:
     print(json.dumps(results["all"]), flush=True)
 
 
-def draw_curves(rows: list[Row], path: Path) -> None:
+def draw_curves(rows: list[Metrics], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 5.5))

@@ -17,8 +17,8 @@ from .batches import Batch, Step
 from .checkpoints import Progress, export_checkpoint, export_model, load_checkpoint, save_checkpoint
 from .evaluation import best_checkpoint, evaluate, evaluation_at, note_if_best, recover_best
 from .job import Job
-from .metrics import Reporter, Row, Scores, mean_over_ranks
-from .optimizer_state import Engine, OptimizerState
+from .metrics import Metrics, Reporter, Scores, mean_over_ranks
+from .optimizer_state import DeepSpeedEngine, OptimizerState
 from .results import write_results
 
 # fp16 finds its loss scale by overflowing, up to 17 times at the start. In other dtypes a skip is never routine.
@@ -26,7 +26,9 @@ MAX_SKIPS_IN_A_ROW, MAX_FP16_SKIPS_IN_A_ROW = 5, 25
 
 
 class Run:
-    def __init__(self, job: Job, engine: Engine, score: Callable[[Batch], Scores], seconds_spent: float = 0.0) -> None:
+    def __init__(
+        self, job: Job, engine: DeepSpeedEngine, score: Callable[[Batch], Scores], seconds_spent: float = 0.0
+    ) -> None:
         """`score` serves evaluation. `seconds_spent` is work that counts as training time, such as DPO's reference."""
         self.job, self.args, self.engine, self.score = job, job.args, engine, score
         self.state = OptimizerState(engine)
@@ -40,7 +42,7 @@ class Run:
         progress = self.progress
         progress.seconds += seconds_spent
 
-        ranks.on_main(lambda: folders.begin_output_dir(self.args, job.resume_from))
+        ranks.on_main(lambda: folders.begin_output_dir(self.args, job.resume_from, progress.global_step))
         if progress.best_global_step is not None and not ranks.on_main(lambda: recover_best(job, progress)):
             progress.best_metric = progress.best_global_step = None
         self.reporter: Reporter | None = None
@@ -133,7 +135,7 @@ class Run:
         summary = ", ".join(f"{name} {value:.4f}" for name, value in values.items())
         self._log(values, f"Step {self.progress.global_step}: {summary}")
 
-    def _log(self, values: Row, message: str | None = None) -> None:
+    def _log(self, values: Metrics, message: str | None = None) -> None:
         row = {"step": self.progress.global_step, "epoch": self.progress.epoch} | values
         self.progress.log_history.append(row)
         if self.reporter:

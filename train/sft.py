@@ -35,7 +35,7 @@ def main(args: TrainingArguments) -> None:
             scores.append(score(batch))
             # The step's loss is one mean over its supervised tokens on all ranks, never a mean of means.
             loss = scores[-1]["loss"].sum() / step.supervised_tokens
-            # DeepSpeed averages gradients over the ranks, where this loss needs their sum.
+            # It is already divided, so undo DeepSpeed's division by the ranks, and skip that by the micro-batches.
             engine.backward(loss * ranks.world_size(), scale_wrt_gas=False)
 
         set_learning_rate(engine, job.schedule.rate(step.number - 1))

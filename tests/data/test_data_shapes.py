@@ -119,6 +119,10 @@ def test_text_that_the_template_leaves_out_is_counted(tmp_path, kind, template, 
     assert prepare(path, kind=kind, chat_template=published(template)).counts.get("text_left_out", 0) == left_out
 
 
+def test_a_chat_that_is_already_rendered_is_counted(rows):
+    assert rows({"text": "<|im_start|>user\nHi<|im_end|>"}, {"text": "Hi"}).counts["rendered_chat"] == 1
+
+
 def test_sharegpt_and_openai_tool_calls_agree(rows):
     tools, call = [{"name": "add"}], {"name": "add", "arguments": {"a": 1}}
     turns = [("human", "q"), ("function_call", json.dumps(call)), ("observation", "2"), ("gpt", "Two")]

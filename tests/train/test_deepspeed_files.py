@@ -11,7 +11,7 @@ from training import SHARED, assert_same_weights, metrics
 
 from llamaloop.errors import InputError
 from llamaloop.train.arguments import SFTArguments
-from llamaloop.train.deepspeed_file import read_settings, settle_flags, settle_schedule
+from llamaloop.train.deepspeed_file import read_deepspeed_file, settle_flags, settle_schedule
 from llamaloop.train.schedules import schedule_from_flags
 
 KEPT_FOR_TRAINER = """\ufeff{
@@ -19,7 +19,9 @@ KEPT_FOR_TRAINER = """\ufeff{
   "bf16": {"enabled": "auto"},
   "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"}},
   "scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": "auto", "warmup_num_steps": "auto"}},
-  "zero_optimization": {"stage": 2, "round_robin_gradients": true, "overlap_comm": true, "reduce_bucket_size": 5e8},
+  "zero_optimization": {"stage": 2, "round_robin_gradients": true, "overlap_comm": true, "reduce_bucket_size": 5e8,
+                        "offload_param": null},
+  "fp16": null,
   "train_batch_size": "auto",
 }"""
 
@@ -30,7 +32,7 @@ def arguments(**changes):
 
 def settings_of(tmp_path, content):
     (tmp_path / "ds.json").write_text(json.dumps(content))
-    return read_settings(str(tmp_path / "ds.json"))
+    return read_deepspeed_file(str(tmp_path / "ds.json"))
 
 
 def optimizer():

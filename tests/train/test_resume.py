@@ -96,6 +96,16 @@ def test_metrics_end_with_each_step_once_after_going_back(one_rank, flags, tmp_p
     assert_same_weights(tmp_path / "out", tmp_path / "b")
 
 
+def test_after_going_back_true_goes_on_with_the_new_attempt(one_rank, flags, tmp_path):
+    run = flags(save_strategy="steps", save_steps=2)
+    one_rank.run("sft", run)
+    longer = run | {"max_steps": 8, "resume_from_checkpoint": tmp_path / "out/checkpoint-2"}
+    assert one_rank.attempt("sft", longer, ["sigterm_during_step", 3]).exit == 143
+    assert "checkpoint-3." in one_rank.run("sft", longer | {"resume_from_checkpoint": True}).stderr
+    [aside] = (tmp_path / "out").glob("abandoned-*")
+    assert steps_saved(aside) == [4, 6]
+
+
 def test_raising_the_steps_goes_on_and_scores_only_the_new_pairs(one_rank, flags, tmp_path):
     run = flags("dpo", lr_scheduler_type="constant_with_warmup", save_strategy="steps")
     one_rank.run("dpo", run | {"output_dir": tmp_path / "whole"})

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import textbook
@@ -11,6 +12,9 @@ import transformers
 from tiny import tiny_model
 from training import SHARED, assert_same_weights, chats, metrics, pairs, results, sentence, sharded, weights, write_rows
 from wandb.proto.wandb_internal_pb2 import Record
+
+from llamaloop.train.checkpoints import Progress
+from llamaloop.train.evaluation import note_if_best
 
 pytestmark = pytest.mark.slow
 
@@ -169,6 +173,23 @@ def test_the_export_has_the_source_dtype_and_the_trained_template(one_rank, flag
     assert {tensor.dtype for tensor in weights(tmp_path / "out").values()} == {torch.bfloat16}
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template.read_text()
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config.eos_token_id == [2, 0]
+
+
+@pytest.mark.parametrize(("rate", "is_lost"), [(1e-6, True), (1e-2, False)])
+def test_a_change_that_the_export_rounds_away_is_named(two_ranks, flags, model, tmp_path, rate, is_lost):
+    model.to(torch.bfloat16).save_pretrained(tmp_path / "model")
+    run = flags("sft", 2, learning_rate=rate, deepspeed=sharded("zero3", tmp_path))
+    assert ("rounds away" in two_ranks.run("sft", run).stderr) == is_lost
+
+
+def test_an_evaluation_that_is_not_a_number_is_never_the_best():
+    job = SimpleNamespace(args=SimpleNamespace(metric_for_best_model="loss"))
+    progress = Progress(
+        3, log_history=[{"step": step, "eval_loss": loss} for step, loss in enumerate([math.nan, 2, 3])]
+    )
+    for progress.global_step in range(3):
+        note_if_best(job, progress)
+    assert (progress.best_global_step, progress.best_metric) == (1, 2)
 
 
 @pytest.mark.parametrize(
