@@ -1,6 +1,7 @@
 """Defaults that follow the machine."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -26,6 +27,8 @@ def avoid_cudnn_attention() -> None:
 
 def keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the kernel, and the next step then pays a fault for every page."""
+    # PyTorch keeps a small record of each shape that oneDNN multiplies, and those would split up the freed blocks.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
