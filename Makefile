@@ -41,6 +41,7 @@ bench: $(VENV)/.installed-dev
 		--long_prompts $(DATA)/text2sql.json --repeats 2
 	$(BIN)/python benchmarks/decode.py --data $(DATA)/alpaca_en.json --skip 100
 	$(BIN)/python benchmarks/prepare.py --data $(DATA)/alpaca_en.json
+	$(BIN)/python benchmarks/commands.py --chats $(DATA)/alpaca_en.json
 
 # It installs nothing, so that it runs in whatever environment a GPU machine has.
 gpu:

@@ -1,36 +1,45 @@
-"""Whether DPO learns what TRL's does, given the same tokens and settings. Prints a Markdown table.
+"""Whether we learn what TRL learns, given the same tokens, mask and settings. Prints Markdown tables.
 
-python benchmarks/quality.py --pairs FILE [--seeds 3]
+python benchmarks/quality.py [--chats FILE] [--pairs FILE] [--seeds 0 1 2]
 
 TRL has fp32 weights under bf16 autocast, which matches our precision. Each side shuffles its own way.
 """
 
 import argparse
+import os
+import sys
 import tempfile
 from pathlib import Path
 
-from harness import copy_rows, row, table, train
+from harness import REPO, row, table, train
+
+sys.path.append(str(REPO / "examples"))
+import base_to_chat as recipe
 
 PEER = "tuned+masters+eager"
-FLAGS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "learning_rate": 1e-5}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--pairs", type=Path, required=True, help="The first 64 are trained on, the next 64 held out.")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--chats", type=Path, help="Run TRL's side of the SFT in examples/base_to_chat.py.")
+    parser.add_argument("--pairs", type=Path, help="Run DPO on both sides, from the instruction-tuned model.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
+    os.environ["LRU_CACHE_CAPACITY"] = "1"  # as llamaloop does; without it TRL's heap can grow past 19 GB on a CPU
     with tempfile.TemporaryDirectory() as scratch:
-        flags = FLAGS | {
-            "train_data_path": copy_rows(args.pairs, Path(scratch) / "train.jsonl", 0, 64),
-            "eval_data_path": copy_rows(args.pairs, Path(scratch) / "held_out.jsonl", 64, 64),
-        }
-        table("DPO, held out", "Seed", "Reward accuracy", "Margin", "Loss")
-        for seed in range(args.seeds):
-            ours, theirs = (train("dpo", flags | {"seed": seed}, side) for side in (None, PEER))
-            row("llamaloop", str(seed), *(f"{ours[f'eval_{key}']:.3f}" for key in ("accuracy", "margin", "loss")))
-            keys = ("rewards/accuracies", "rewards/margins", "loss")
-            row("TRL", str(seed), *(f"{theirs[f'eval_{key}']:.3f}" for key in keys))
+        if args.chats:
+            flags = recipe.split(args.chats, Path(scratch) / "chats", 200, 48) | recipe.SFT
+            results = train("sft", flags | {"model_name_or_path": recipe.BASE, "chat_template": "chatml"}, PEER)
+            print(f"TRL's held-out SFT loss, as a mean over tokens: {results['eval_token_loss']:.4f}", flush=True)
+        if args.pairs:
+            flags = recipe.split(args.pairs, Path(scratch) / "pairs", 64, 64)
+            flags |= {"model_name_or_path": f"{recipe.BASE}-Instruct", "learning_rate": 1e-5}
+            table("DPO, held out", "Seed", "Reward accuracy", "Margin", "Loss")
+            for seed in args.seeds:
+                ours, theirs = (train("dpo", flags | {"seed": seed}, side) for side in (None, PEER))
+                row("llamaloop", str(seed), *(f"{ours[f'eval_{key}']:.3f}" for key in ("accuracy", "margin", "loss")))
+                keys = ("rewards/accuracies", "rewards/margins", "loss")
+                row("TRL", str(seed), *(f"{theirs[f'eval_{key}']:.3f}" for key in keys))
 
 
 if __name__ == "__main__":

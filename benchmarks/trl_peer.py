@@ -43,6 +43,17 @@ def as_dataset(paths, args, tokenizer, template) -> tuple[datasets.Dataset, int]
     return datasets.Dataset.from_list(rows), int(examples.lengths.sum())
 
 
+@torch.no_grad()
+def mean_over_tokens(model, rows: datasets.Dataset) -> float:
+    """Trainer's eval_loss is a mean of batch means, and ours is one mean over all tokens."""
+    total = count = 0
+    for row in rows:
+        ids, labels = (torch.tensor([row[key]], device=model.device) for key in ("input_ids", "labels"))
+        targets = int((labels[:, 1:] != -100).sum())
+        total, count = total + model(input_ids=ids, labels=labels).loss.item() * targets, count + targets
+    return total / count
+
+
 def main(task: str, setting: str, *argv: str) -> None:
     """`setting` is "default", or words joined by "+" that each change one thing."""
     args = parse_flags(SFTArguments if task == "sft" else DPOArguments, argv)
@@ -90,6 +101,8 @@ def main(task: str, setting: str, *argv: str) -> None:
     results["train_tokens_per_second"] = tokens * results["epoch"] / results["train_runtime"]
     if held_out is not None:
         results |= trainer.evaluate() | trainer.state.log_history[-1]
+    if held_out is not None and task == "sft":
+        results["eval_token_loss"] = mean_over_tokens(trainer.model, held_out)
     (args.output_dir / "all_results.json").write_text(json.dumps(results))
 
 

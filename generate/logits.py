@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .decoding import COLDEST
 
-_BANDS, _BANDS_PER_NAT = 2048, 64
+_BANDS, _BANDS_PER_NAT = 1024, 32
 _ROUNDING = 1e-6  # a softmax in fp32 can make 0.5 + 0.25 fall just short of 0.75
 
 
@@ -48,27 +48,31 @@ def top_p(logits: Tensor, p: Tensor) -> Tensor:
     """Keep the smallest set of best tokens whose mass reaches p (Holtzman et al., 2020). p = 1 keeps all.
 
     So a token stays if the tokens ahead of it hold less than p, or if it is the best. In a tie the lower id is ahead.
-    Sorting the vocabulary would cost more than a small model's forward pass. Instead the tokens are dealt into bands
-    by their distance from the best logit, and only the band in which the running mass reaches p is sorted.
+    Sorting the vocabulary would cost more than a small model's forward pass, so two steps narrow it down. Tokens under
+    (1 - p) / V hold less than 1 - p between them, and are out. The rest are dealt into bands by log-probability, and
+    only the band in which the running mass reaches p is sorted.
     """
-    p = (p - _ROUNDING).masked_fill(p >= 1, math.inf)
-    probs = logits.softmax(-1).double()
-    bands = (logits.amax(-1, keepdim=True) - logits).mul_(_BANDS_PER_NAT).clamp_(max=_BANDS - 1).long()
-    band_mass = probs.new_zeros(len(probs), _BANDS).scatter_add(-1, bands, probs)
-    kept_whole = band_mass.cumsum(-1) < p  # [rows, bands]
-    edge = kept_whole.sum(-1, keepdim=True)
+    probs, keeps_all = logits.softmax(-1), p >= 1
+    floor = ((1 - p) / (2 * logits.shape[-1])).masked_fill(keeps_all, math.inf)  # halved, to be clear of rounding
+    places = _places(probs >= floor)  # into the flattened logits
+    rows, mass = places // logits.shape[-1], probs.take(places).double()
+    enough = (p - _ROUNDING).take(rows)
 
-    rows, tokens = _places(bands == edge)
-    ahead = (band_mass * kept_whole).sum(-1)[rows] + _mass_ahead(probs[rows, tokens], rows)
-    dropped = bands > edge
-    dropped[rows, tokens] = (ahead >= p[rows, 0]) & (ahead > 0)
-    return logits.masked_fill(dropped, -math.inf)
+    bands = rows * _BANDS + mass.log().mul_(-_BANDS_PER_NAT).clamp_(max=_BANDS - 1).long()
+    band_mass = mass.new_zeros(len(probs) * _BANDS).scatter_add_(0, bands, mass)
+    through = band_mass.view(-1, _BANDS).cumsum(-1).flatten()
+    ahead = (through - band_mass).take(bands)
+    edge = _places((through.take(bands) >= enough) & ((ahead < enough) | (ahead == 0)))
+    ahead.index_add_(0, edge, _mass_ahead(mass.take(edge), rows.take(edge)))
+
+    kept = places.take(_places((ahead < enough) | (ahead == 0)))
+    nucleus = torch.full_like(probs, -math.inf).put_(kept, logits.take(kept))
+    return torch.where(keeps_all, logits, nucleus) if keeps_all.any() else nucleus
 
 
-def _places(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The row and column of each true entry. On a CPU, torch's `nonzero` would take half of top-p's time."""
-    flat = torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.flatten().nonzero()[:, 0]
-    return flat // mask.shape[-1], flat % mask.shape[-1]
+def _places(mask: Tensor) -> Tensor:
+    """The flat index of each true entry. On a CPU, torch's `nonzero` would take half of top-p's time."""
+    return torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.flatten().nonzero()[:, 0]
 
 
 def _mass_ahead(probs: Tensor, rows: Tensor) -> Tensor:

@@ -81,11 +81,14 @@ def _constrain(logits: Tensor, rows: list[Hypothesis]) -> dict[str, Tensor]:
     settings = [row.request.settings for row in rows]
     if any(own.repetition_penalty != 1 for own in settings):
         theta = logits.new_tensor([[own.repetition_penalty] for own in settings])
-        seen = _mask(logits, [_seen(row) for row in rows])
+        seen = logits.new_zeros(logits.shape, dtype=torch.bool)
+        seen.view(-1)[_places(logits, [_seen(row) for row in rows])] = True
         stages["repetition_penalty"] = logits = maths.repetition_penalty(logits, seen, theta)
     too_early = [row.request.stop_ids if len(row.tokens) < row.request.settings.min_new_tokens else () for row in rows]
     if any(too_early):
-        stages["min_new_tokens"] = logits = logits.masked_fill(_mask(logits, too_early), -math.inf)
+        stages["min_new_tokens"] = logits = (
+            logits.flatten().index_fill(0, _places(logits, too_early), -math.inf).view_as(logits)
+        )
     if any(own.asked.logits_processor for own in settings):
         stages["logits_processor"] = logits = torch.stack(list(map(_process, rows, logits.clone())))
     if not logits.amax(-1).isfinite().all():
@@ -121,11 +124,10 @@ def _seen(row: Hypothesis) -> set[int]:
     return {*prompt, *row.tokens} - row.request.stop_ids
 
 
-def _mask(logits: Tensor, tokens: Sequence[Collection[int]]) -> Tensor:
-    mask = np.zeros(logits.shape, dtype=bool)  # filled on the host, so that a GPU gets one copy and no kernel per row
-    for row, ids in enumerate(tokens):
-        mask[row, list(ids)] = True
-    return torch.from_numpy(mask).to(logits.device)
+def _places(logits: Tensor, tokens: Sequence[Collection[int]]) -> Tensor:
+    """Each row's tokens, as indices into the flattened logits. Made on the host, so a GPU gets no kernel per row."""
+    flat = [np.fromiter(ids, np.int64) + row * logits.shape[-1] for row, ids in enumerate(tokens)]
+    return torch.from_numpy(np.concatenate(flat)).to(logits.device)
 
 
 def _process(row: Hypothesis, logits: Tensor) -> Tensor:
