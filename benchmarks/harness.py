@@ -38,7 +38,8 @@ def train(task: str, flags: dict, peer: str | None = None, ranks: int = 1) -> di
         probe.close()
         environments = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] if ranks > 1 else [{}]
         if peer and "malloc" in peer:  # what llamaloop does for itself on a CPU
-            environments = [{"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**40, "LRU_CACHE_CAPACITY": 1}]
+            caches = {"LRU_CACHE_CAPACITY": 1, "ONEDNN_PRIMITIVE_CACHE_CAPACITY": 256}
+            environments = [caches | {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**40}]
         with tempfile.TemporaryFile("w+") as log:
             processes = [
                 subprocess.Popen(

@@ -25,7 +25,8 @@ def main() -> None:
     parser.add_argument("--pairs", type=Path, help="Run DPO on both sides, from the instruction-tuned model.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
-    os.environ["LRU_CACHE_CAPACITY"] = "1"  # as llamaloop does; without it TRL's heap can grow past 19 GB on a CPU
+    # With these precisions on a CPU, TRL's heap can otherwise fragment past 19 GB.
+    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="64", LRU_CACHE_CAPACITY="1", MALLOC_MMAP_THRESHOLD_=str(2**21))
     with tempfile.TemporaryDirectory() as scratch:
         if args.chats:
             flags = recipe.split(args.chats, Path(scratch) / "chats", 200, 48) | recipe.SFT

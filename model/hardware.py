@@ -27,9 +27,16 @@ def avoid_cudnn_attention() -> None:
 
 def keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the kernel, and the next step then pays a fault for every page."""
-    # PyTorch keeps a small record of each shape that oneDNN multiplies, and those would split up the freed blocks.
+    # PyTorch and oneDNN keep small records of each shape multiplied, and those split up the freed blocks.
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+
+
+def release_freed_memory() -> None:
+    """Kept blocks still get split in time, and the heap then grows. This hands back the pages of all that are free."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

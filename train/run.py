@@ -11,6 +11,7 @@ from types import FrameType
 import torch
 
 from ..errors import InputError, notice
+from ..model.hardware import release_freed_memory
 from . import folders, ranks
 from .arguments import Interval
 from .batches import Batch, Step
@@ -23,6 +24,7 @@ from .results import write_results
 
 # fp16 finds its loss scale by overflowing, up to 17 times at the start. In other dtypes a skip is never routine.
 MAX_SKIPS_IN_A_ROW, MAX_FP16_SKIPS_IN_A_ROW = 5, 25
+RELEASE_MEMORY_EVERY = 50  # steps; the one after pays for its pages again
 
 
 class Run:
@@ -59,6 +61,8 @@ class Run:
         for step in self.job.steps(self.progress.global_step):
             # Dropout then depends on the step and the rank alone, and a checkpoint needs no random state.
             torch.manual_seed(hash((self.args.seed, step.number, ranks.rank())))
+            if step.number % RELEASE_MEMORY_EVERY == 0:
+                release_freed_memory()
             self.step_started = time.perf_counter()
             yield step
 
