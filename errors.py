@@ -32,8 +32,14 @@ def notice(message: str) -> None:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence, to end a message with, that names the nearest known word; empty if none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
+    names = list(known)
+    # The bare start of a long name, such as --model, is by the ratio nearer to a short name that is unrelated.
+    nearest = [name for name in names if name.startswith(f"{word}_")] or difflib.get_close_matches(word, names, n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ..errors import notice, printable
+from ..errors import counted, notice, printable
 from ..flags import flag
 from ..generate.completion import Beam, Completion, FilterStep
 from ..generate.decoding import DecodingFlags
@@ -51,7 +51,8 @@ def report(completion: Completion, generator: "Generator") -> None:
     for number, beams in enumerate(completion.beam_steps or [], 1):
         notice(_beam_table(number, beams, decode))
     if completion.finish_reason in _CUT_SHORT:
-        notice(f"[cut short after {len(completion.token_ids)} tokens by {_CUT_SHORT[completion.finish_reason]}]")
+        tokens = counted(len(completion.token_ids), "token")
+        notice(f"[cut short after {tokens} by {_CUT_SHORT[completion.finish_reason]}]")
 
 
 def _filter_table(number: int, step: FilterStep, chosen: int, decode: Decode) -> str:

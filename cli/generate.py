@@ -10,7 +10,7 @@ from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError, notice, printable
+from ..errors import InputError, counted, notice, printable
 from ..flags import flag, parse_flags
 from ..generate import Completion
 from .answers import ModelFlags, print_pieces, report
@@ -97,7 +97,7 @@ def _file_requests(
 
     if not path.is_file():  # a pipe can be read only once
         return list(read())
-    notice(f"Answering {sum(1 for _ in read()):,} prompts.")
+    notice(f"Answering {counted(sum(1 for _ in read()), 'prompt')}.")
     return read()
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..errors import InputError
+from ..errors import InputError, counted
 
 MAX_FAULTS = 10
 _MAX_PLACES = 3
@@ -65,7 +65,7 @@ class Report:
     def summary(self, kept: int) -> str:
         counts = self.counts(kept)
         lines = [
-            f"{self.rows:,} {'row' if self.rows == 1 else 'rows'} read: {kept:,} kept, {counts['cut']:,} cut, "
+            f"{counted(self.rows, 'row')} read: {kept:,} kept, {counts['cut']:,} cut, "
             f"{counts['dropped']:,} dropped (max_len {self.max_len})"
         ]
         lines += [f"  shape: {shape} ({count:,})" for shape, count in self.shapes.items()]

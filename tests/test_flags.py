@@ -42,6 +42,7 @@ def test_a_config_file_holds_the_same_keys_and_flags_override_it(tmp_path, name,
     ("argv", "named"),
     [
         ("--learning_rte 1", "Did you mean --learning_rate?"),
+        ("--model m", "Did you mean --model_name_or_path?"),
         ("--learning 1", "Unknown flag --learning"),
         ("--learning_rate nan", "--learning_rate must be 0 or more"),
         ("--seed x", "--seed"),

@@ -97,7 +97,7 @@ def export_model(job: Job, fetch: Fetch) -> None:
         trained = fetch(name).cpu()
         if ranks.is_main() and (lost := share_rounded_away([(job.policy.tensor(name), trained)], dtype)) > 0.5:
             notice(
-                f"The weights moved so little that {dtype}, the source's dtype, rounds away about {lost:.0%} of the "
+                f"The weights moved so little that the source's 16-bit dtype rounds away about {lost:.0%} of the "
                 "change. Train longer or at a higher --learning_rate. A checkpoint keeps it all, in float32."
             )
 

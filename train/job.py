@@ -10,7 +10,7 @@ import torch
 
 from ..data.chat import ChatTemplate, load_chat_template
 from ..data.tokenizer import Tokenizer, load_tokenizer
-from ..errors import InputError, notice
+from ..errors import InputError, counted, notice
 from ..model.config import read_config
 from ..model.hub import find_settings
 from ..model.llama import Llama
@@ -111,7 +111,7 @@ def prepare_job(args: TrainingArguments) -> Job:
     total = sum(p.numel() for p in empty_model(config).parameters()) + (trainable if policy.lora else 0)
     notice(
         f"Training {trainable:,} of {total:,} parameters in {precision} on {world_size} × {device.type}: "
-        f"{len(train.indices):,} examples, {batch_size} an update, {total_steps:,} updates."
+        f"{counted(len(train.indices), 'example')}, {batch_size} an update, {counted(total_steps, 'update')}."
     )
     fit_to_trained_tensors(engine_settings, policy.shapes)
     usual_tokens = CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_MICRO_BATCH_TOKENS

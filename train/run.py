@@ -102,6 +102,7 @@ class Run:
             export_model(job, self.state.get)
         else:
             export_checkpoint(job, best_checkpoint(job, progress))
+        notice(f"The {'adapter' if job.policy.lora else 'model'} is in {self.args.output_dir}.")
         ranks.on_main(lambda: write_results(job, progress, evaluation_at(progress, exported_step)))
 
     def _record(self, step: Step, means: dict[str, float]) -> None:
