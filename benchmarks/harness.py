@@ -37,9 +37,8 @@ def train(task: str, flags: dict, peer: str | None = None, ranks: int = 1) -> di
         }
         probe.close()
         environments = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)] if ranks > 1 else [{}]
-        if peer and "malloc" in peer:  # what llamaloop does for itself on a CPU
-            caches = {"LRU_CACHE_CAPACITY": 1, "ONEDNN_PRIMITIVE_CACHE_CAPACITY": 256}
-            environments = [caches | {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**40}]
+        if peer and "malloc" in peer:  # as in llamaloop's keep_freed_memory
+            environments = [{"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**40, "LRU_CACHE_CAPACITY": 1}]
         with tempfile.TemporaryFile("w+") as log:
             processes = [
                 subprocess.Popen(
