@@ -29,8 +29,8 @@ def main() -> None:
     os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="64", LRU_CACHE_CAPACITY="1", MALLOC_MMAP_THRESHOLD_=str(2**21))
     with tempfile.TemporaryDirectory() as scratch:
         if args.chats:
-            flags = recipe.split(args.chats, Path(scratch) / "chats", 200, 48) | recipe.SFT
-            results = train("sft", flags | {"model_name_or_path": recipe.BASE, "chat_template": "chatml"}, PEER)
+            flags = recipe.sft_flags(args.chats, Path(scratch)) | {"model_name_or_path": recipe.BASE}
+            results = train("sft", flags, PEER)
             print(f"TRL's held-out SFT loss, as a mean over tokens: {results['eval_token_loss']:.4f}", flush=True)
         if args.pairs:
             flags = recipe.split(args.pairs, Path(scratch) / "pairs", 64, 64)

@@ -212,7 +212,9 @@ def leaves_text_out(chat: Chat, pieces: list[Piece]) -> bool:
     """Many templates skip an answer's reasoning, or its text beside a tool call."""
     answers = (_split_reasoning(m) for m in chat.messages if "reasoning_content" in m or "tool_calls" in m)
     texts = [answer.get(key, "") for answer in answers for key in ("reasoning_content", "content")]
-    written, place = "".join(piece for piece, _ in pieces if isinstance(piece, str)) if texts else "", 0
+    if not texts:
+        return False
+    written, place = "".join(piece for piece, _ in pieces if isinstance(piece, str)), 0
     return any((place := written.find(str(text).strip(), place)) < 0 for text in texts)
 
 

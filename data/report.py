@@ -51,10 +51,10 @@ class Report:
 
     def raise_faults(self) -> None:
         if self.faults:
-            count = f"The first {MAX_FAULTS}" if len(self.faults) == MAX_FAULTS else len(self.faults)
+            start = "The first " if len(self.faults) == MAX_FAULTS else ""
             listed = "".join(f"\n  {fault}" for fault in self.faults)
             raise InputError(
-                f"{count} malformed {'rows' if self.faults[1:] else 'row'}:{listed}\n"
+                f"{start}{counted(len(self.faults), 'malformed row')}:{listed}\n"
                 "Mend the file, or pass --skip_invalid_rows to go on without such rows."
             )
 

@@ -28,6 +28,11 @@ def split(source: Path, prefix: Path, train_rows: int, held_out_rows: int) -> di
     return paths
 
 
+def sft_flags(source: Path, folder: Path) -> dict:
+    # The base model has no template, but its tokenizer has ChatML's tokens.
+    return split(source, folder / "chats", 200, 48) | SFT | {"chat_template": "chatml"}
+
+
 def train(task: str, model: str | Path, output: Path, flags: dict) -> dict:
     flags = {"model_name_or_path": model, "output_dir": output, "num_train_epochs": 1, "logging_steps": 2} | flags
     command = [sys.executable, "-m", f"llamaloop.train.{task}", "--overwrite_output_dir", "--save_strategy=no"]
@@ -54,11 +59,9 @@ def main() -> None:
     args = parser.parse_args()
     folder = args.output_dir
     folder.mkdir(parents=True, exist_ok=True)
-    chats, pairs = split(args.chats, folder / "chats", 200, 48), split(args.pairs, folder / "pairs", 256, 128)
-    held_out = chats["eval_data_path"]
+    sft, pairs = sft_flags(args.chats, folder), split(args.pairs, folder / "pairs", 256, 128)
+    held_out = sft["eval_data_path"]
 
-    # The base model has no template, but its tokenizer has ChatML's tokens.
-    sft = chats | SFT | {"chat_template": "chatml"}
     report("Base", BASE, held_out, train("sft", BASE, folder / "scratch", sft | NO_UPDATE))
     report("After SFT", folder / "sft", held_out, train("sft", BASE, folder / "sft", sft | {"eval_steps": 10}))
     on_pairs = train("dpo", folder / "sft", folder / "dpo", pairs | DPO)

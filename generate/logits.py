@@ -56,16 +56,16 @@ def top_p(logits: Tensor, p: Tensor) -> Tensor:
     floor = ((1 - p) / (2 * logits.shape[-1])).masked_fill(keeps_all, math.inf)  # halved, to be clear of rounding
     places = _places(probs >= floor)  # into the flattened logits
     rows, mass = places // logits.shape[-1], probs.take(places).double()
-    enough = (p - _ROUNDING).take(rows)
+    enough = (p - _ROUNDING).clamp(min=1e-30).take(rows)  # above zero, so that the best token always stays
 
     bands = rows * _BANDS + mass.log().mul_(-_BANDS_PER_NAT).clamp_(max=_BANDS - 1).long()
     band_mass = mass.new_zeros(len(probs) * _BANDS).scatter_add_(0, bands, mass)
     through = band_mass.view(-1, _BANDS).cumsum(-1).flatten()
     ahead = (through - band_mass).take(bands)
-    edge = _places((through.take(bands) >= enough) & ((ahead < enough) | (ahead == 0)))
+    edge = _places((through.take(bands) >= enough) & (ahead < enough))
     ahead.index_add_(0, edge, _mass_ahead(mass.take(edge), rows.take(edge)))
 
-    kept = places.take(_places((ahead < enough) | (ahead == 0)))
+    kept = places.take(_places(ahead < enough))
     nucleus = torch.full_like(probs, -math.inf).put_(kept, logits.take(kept))
     return torch.where(keeps_all, logits, nucleus) if keeps_all.any() else nucleus
 

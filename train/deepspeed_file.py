@@ -64,12 +64,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _flatten(block: dict[str, Any], prefix: str = "") -> FileSettings:
     flat: FileSettings = {}
     for key, value in block.items():
+        if value is None:
+            continue
         name = "bf16" if prefix + key == "bfloat16" else prefix + key
         if isinstance(value, dict):
             flat |= _flatten(value, f"{name}.")
-        elif name == "optimizer.params.betas" and value is not None:
+        elif name == "optimizer.params.betas":
             flat |= {f"{name}[{index}]": beta for index, beta in enumerate(value if type(value) is list else [value])}
-        elif value is not None:
+        else:
             flat[name] = "auto" if isinstance(value, str) and value.lower() == "auto" else value
     return flat
 
