@@ -1,6 +1,7 @@
 """Things that go wrong, or are watched, inside a rank during one command. Tests name them to `Ranks.run`."""
 
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,14 @@ def sigterm_during_step(number, rank=0):
             os.kill(os.getpid(), signal.SIGTERM)
 
     return _before_steps(send)
+
+
+def source_removed_at(number):
+    def remove(run, step):
+        if step.number == number and os.environ["RANK"] == "0":
+            shutil.rmtree(run.args.model_name_or_path)
+
+    return _before_steps(remove)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from ..errors import InputError, notice, read_json
 from ..model.weights import Weights, write_weights
 from . import folders, ranks
 from .batches import make_batch
-from .export import share_rounded_away, write_text_settings
+from .export import sample_of, share_rounded_away
 from .job import Job
 from .optimizer_state import MOMENTS, OptimizerState, set_learning_rate
 
@@ -93,9 +93,8 @@ def export_model(job: Job, fetch: Fetch) -> None:
         _write_model(job, folder, job.policy.export_dtype, fetch)
         ranks.on_main(lambda: folders.publish_export(folder))
     if job.policy.lora is None:  # an adapter is saved in fp32
-        name, dtype = "model.layers.0.mlp.down_proj.weight", job.policy.export_dtype  # one tensor stands for all
-        trained = fetch(name).cpu()
-        if ranks.is_main() and (lost := share_rounded_away([(job.policy.tensor(name), trained)], dtype)) > 0.5:
+        change = (job.start_sample, sample_of(fetch))
+        if ranks.is_main() and (lost := share_rounded_away([change], job.policy.export_dtype)) > 0.5:
             notice(
                 f"The weights moved so little that the source's 16-bit dtype rounds away about {lost:.0%} of the "
                 "change. Train longer or at a higher --learning_rate. A checkpoint keeps it all, in float32."
@@ -131,7 +130,8 @@ def _write_model(job: Job, folder: Path, dtype: torch.dtype, fetch: Fetch) -> No
             return tensor
 
         job.policy.write(folder, dtype, finite)
-        write_text_settings(folder, job.settings_folders, job.tokenizer, job.template)
+        for name, content in job.text_files.items():
+            (folder / name).write_bytes(content)
 
     _write_gathered(job, fetch, write)
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -15,6 +15,13 @@ from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..errors import InputError, notice, read_json
 from ..model.hub import find_settings
 from ..model.loading import Source, write_model
+
+
+def text_files(sources: list[Path], tokenizer: Tokenizer, template: ChatTemplate | None) -> dict[str, bytes]:
+    """`write_text_settings`, into memory: the source may be another run's checkpoint, and pruned before this saves."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_text_settings(Path(scratch), sources, tokenizer, template)
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
 
 
 def write_text_settings(folder: Path, sources: list[Path], tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
@@ -55,6 +62,11 @@ def merge_adapter(adapter: str, output_dir: Path, dtype_name: str | None = None)
         write_text_settings(Path(scratch), sources, tokenizer, template=None)
         for path in Path(scratch).iterdir():
             path.rename(output_dir / path.name)
+
+
+def sample_of(fetch: Callable[[str], Tensor]) -> Tensor:
+    """A few weights that stand for all, in judging how far a model has moved."""
+    return fetch("model.layers.0.mlp.down_proj.weight")[:64].to("cpu", copy=True)
 
 
 def share_rounded_away(changes: Iterable[tuple[Tensor, Tensor]], dtype: torch.dtype) -> float:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..data.chat import ChatTemplate, load_chat_template
+from ..data.chat import load_chat_template
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..errors import InputError, counted, notice
 from ..model.config import read_config
@@ -20,6 +21,7 @@ from .arguments import DPOArguments, PretrainArguments, TrainingArguments
 from .batches import Batch, Dealer, Split, Step, plan_steps, steps_per_epoch
 from .deepspeed_file import read_deepspeed_file, settle_flags, settle_schedule
 from .engine_config import engine_config, fit_to_trained_tensors, training_dtype
+from .export import sample_of, text_files
 from .identity import Identity, check_same_run, identify
 from .policy import Policy, choose_policy
 from .schedules import Schedule, schedule_from_flags
@@ -31,12 +33,11 @@ CPU_MICRO_BATCH_TOKENS, ACCELERATOR_MICRO_BATCH_TOKENS = 2048, 8192
 @dataclass(frozen=True)
 class Job:
     args: TrainingArguments  # as settled against the DeepSpeed file
-    settings_folders: list[Path]
-    tokenizer: Tokenizer
-    template: ChatTemplate | None
+    text_files: dict[str, bytes]  # the tokenizer, template and stop tokens, which go beside all saved weights
     train: Split
     held_out: Split | None
     policy: Policy
+    start_sample: Tensor  # a few of its weights
     reference: Policy | None  # DPO's, if it is another model
     dtype: torch.dtype
     engine_config: dict[str, Any]
@@ -117,12 +118,11 @@ def prepare_job(args: TrainingArguments) -> Job:
     usual_tokens = CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_MICRO_BATCH_TOKENS
     return Job(
         args=args,
-        settings_folders=model_folders,
-        tokenizer=tokenizer,
-        template=template,
+        text_files=ranks.on_main(lambda: text_files(model_folders, tokenizer, template)),
         train=train,
         held_out=held_out,
         policy=policy,
+        start_sample=sample_of(policy.tensor),
         reference=reference,
         dtype=dtype,
         engine_config=engine_settings,

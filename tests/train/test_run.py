@@ -182,6 +182,20 @@ def test_a_change_that_the_export_rounds_away_is_named(two_ranks, flags, model, 
     assert ("rounds away" in two_ranks.run("sft", run).stderr) == is_lost
 
 
+@pytest.mark.parametrize("mode", ["full", "lora"])
+def test_a_run_outlives_the_folder_that_it_started_from(two_ranks, flags, tmp_path, mode):
+    def saved(output):
+        paths = [*(tmp_path / output).glob("*"), *(tmp_path / output).glob("checkpoint-*/*")]
+        timed = ("results.json", "state.json", "manifest.json", "metrics.jsonl", "curves.png")
+        kept = [path for path in paths if path.is_file() and not path.name.endswith(timed)]
+        return {path.relative_to(tmp_path / output): path.read_bytes() for path in kept}
+
+    two_ranks.run("sft", flags("sft", 2, "whole", train_mode=mode, save_strategy="epoch"))
+    two_ranks.run("sft", flags("sft", 2, train_mode=mode, save_strategy="epoch"), ["source_removed_at", 2])
+    assert not (tmp_path / "model").exists() and len(saved("out")) > 12
+    assert saved("out") == saved("whole")
+
+
 def test_an_evaluation_that_is_not_a_number_is_never_the_best():
     job = SimpleNamespace(args=SimpleNamespace(metric_for_best_model="loss"))
     progress = Progress(
