@@ -8,6 +8,7 @@ from ..errors import counted, notice, printable
 from ..flags import flag
 from ..generate.completion import Beam, Completion, FilterStep
 from ..generate.decoding import DecodingFlags
+from .imports import import_heavy
 
 if TYPE_CHECKING:
     from ..generate import Generator
@@ -28,9 +29,8 @@ class ModelFlags(DecodingFlags):
     system: str | None = flag(None, help="A system message, for chats that have none.")
 
     def load(self) -> "Generator":
-        from ..generate import Generator
-
-        return Generator.from_pretrained(self.model_name_or_path, self.dtype, self.device, self.chat_template)
+        kind: type[Generator] = import_heavy("llamaloop.generate.generator").Generator
+        return kind.from_pretrained(self.model_name_or_path, self.dtype, self.device, self.chat_template)
 
     def opening(self) -> list[dict[str, str]]:
         return [] if self.system is None else [{"role": "system", "content": self.system}]

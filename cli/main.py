@@ -2,11 +2,11 @@
 
 import importlib
 import sys
-from contextlib import redirect_stdout
 
 from ..errors import InputError, exit_on_input_error, suggest
 from ..flags import parse_flags
 from ..train.arguments import DPOArguments, PretrainArguments, SFTArguments, TrainingArguments
+from .imports import import_heavy
 
 COMMANDS = {
     "sft": "fine-tune on conversations",
@@ -34,9 +34,7 @@ def main() -> None:
         elif command in TRAINING_FLAGS:
             # Parse before the import, which brings in torch: --help and typos then answer at once.
             arguments = parse_flags(TRAINING_FLAGS[command], argv, f"llamaloop {command}")
-            with redirect_stdout(sys.stderr):  # DeepSpeed's log goes wherever standard output led at its import
-                script = importlib.import_module(f"llamaloop.train.{command}")
-            script.main(arguments)
+            import_heavy(f"llamaloop.train.{command}").main(arguments)
         elif command in COMMANDS:
             importlib.import_module(f"llamaloop.cli.{command}").main(argv)
         else:
