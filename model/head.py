@@ -1,4 +1,4 @@
-"""The output head. In training it gives log-probabilities without ever holding tokens × vocabulary logits."""
+"""The output head. In training it gives log-probabilities in bounded memory, however large tokens × vocabulary is."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from .kernels import matmul
 
-# Logits held at once. On a CPU they should stay in cache; an accelerator wants few, large kernels.
+# Logits worked on at once. On a CPU they should stay in cache; an accelerator wants few, large kernels.
 CPU_CHUNK_LOGITS = 1 << 21
 ACCELERATOR_CHUNK_LOGITS = 1 << 26
+# The backward pass is handed this much of the forward's work, and does the rest again.
+KEPT_BYTES = 192 << 20
 
 
 class OutputHead(nn.Linear):
@@ -29,19 +31,17 @@ def output_head(hidden: Tensor, weight: Tensor, targets: Tensor | None = None) -
     return F.linear(hidden, weight) if targets is None else _TargetLogProbs.apply(hidden, weight, targets)
 
 
-def _logit_chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Slices of the vocabulary, each with its fp32 logits, the targets' columns in it, and which targets it holds.
+def _chunks(targets: Tensor, vocab_size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Slices of the vocabulary, each with the targets' columns in it, and which targets it holds.
 
     Cutting the vocabulary, not the tokens, lets each row of the weight's gradient be written once, with no running sum.
     """
-    budget = CPU_CHUNK_LOGITS if hidden.is_cpu else ACCELERATOR_CHUNK_LOGITS
-    width = max(budget // max(len(hidden), 1) // 256, 1) * 256
-    for start in range(0, len(weight), width):
-        words = slice(start, start + width)
-        logits = matmul(hidden, weight[words].T).float()  # [N, width]
-        offset = targets[:, None] - start
-        column = offset.clamp(0, logits.shape[1] - 1)
-        yield words, logits, column, column == offset
+    budget = CPU_CHUNK_LOGITS if targets.is_cpu else ACCELERATOR_CHUNK_LOGITS
+    width = max(budget // max(len(targets), 1) // 256, 1) * 256
+    for start in range(0, vocab_size, width):
+        end, offset = min(start + width, vocab_size), targets[:, None] - start
+        column = offset.clamp(0, end - start - 1)
+        yield slice(start, end), column, column == offset
 
 
 class _TargetLogProbs(torch.autograd.Function):
@@ -50,26 +50,32 @@ class _TargetLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         target_logit = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
-        peaks, log_sums = [], []
-        for _, logits, column, holds_target in _logit_chunks(hidden, weight, targets):
+        peaks, log_sums, ctx.kept = [], [], {}
+        for words, column, holds_target in _chunks(targets, len(weight)):
+            logits = matmul(hidden, weight[words].T).float()  # [N, width]
             target_logit = torch.where(holds_target, logits.gather(1, column), target_logit)
             peaks.append(peak := logits.amax(1, keepdim=True))
-            log_sums.append(peak + logits.sub_(peak).exp_().sum(1, keepdim=True).log_())
+            exps = logits.sub_(peak).exp_()
+            log_sums.append(peak + exps.sum(1, keepdim=True).log_())
+            if hidden.requires_grad and len(hidden) * words.stop * hidden.itemsize <= KEPT_BYTES:
+                ctx.kept[words.start] = exps.to(hidden.dtype)
         log_sum = torch.cat(log_sums, 1).logsumexp(1, keepdim=True)
-        is_top = target_logit[:, 0] >= torch.cat(peaks, 1).amax(1)
-        ctx.save_for_backward(hidden, weight, targets, log_sum)
+        logprob, is_top = target_logit - log_sum, target_logit[:, 0] >= torch.cat(peaks, 1).amax(1)
+        ctx.save_for_backward(hidden, weight, targets, logprob, log_sum, *peaks)
         ctx.mark_non_differentiable(is_top)
-        return (target_logit - log_sum)[:, 0], is_top
+        return logprob[:, 0].clone(), is_top
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        hidden, weight, targets, log_sum = ctx.saved_tensors
+        hidden, weight, targets, logprob, log_sum, *peaks = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for words, logits, column, holds_target in _logit_chunks(hidden, weight, targets):
-            probabilities = logits.sub_(log_sum).exp_()
-            grad_logits = probabilities.scatter_add_(1, column, -holds_target.float()).mul_(-grad[:, None])
-            grad_logits = grad_logits.to(hidden.dtype)
+        at_target = (-grad[:, None] * logprob.expm1()).to(hidden.dtype)  # 1 - p, which 16 bits would round to 0
+        for (words, column, holds_target), peak in zip(_chunks(targets, len(weight)), peaks, strict=True):
+            if (exps := ctx.kept.pop(words.start, None)) is None:
+                exps = matmul(hidden, weight[words].T).float().sub_(peak).exp_().to(hidden.dtype)
+            grad_logits = exps.mul_((-grad[:, None] * (peak - log_sum).exp()).to(hidden.dtype))  # -softmax(z)
+            grad_logits.scatter_(1, column, torch.where(holds_target, at_target, grad_logits.gather(1, column)))
             grad_hidden += matmul(grad_logits, weight[words])
             if grad_weight is not None:
                 grad_weight[words] = matmul(grad_logits.T, hidden)

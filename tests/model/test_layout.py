@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -61,7 +62,9 @@ def test_both_kernels_equal_attention_written_out(monkeypatch, seed, kernel, win
 
 
 @pytest.mark.parametrize("count", [0, 1, 37])
-def test_the_chunked_head_equals_log_softmax(monkeypatch, count):
+@pytest.mark.parametrize("kept_words", [0, 300, 700])
+def test_the_chunked_head_equals_log_softmax(monkeypatch, count, kept_words):
+    monkeypatch.setattr(head, "KEPT_BYTES", count * kept_words * 4)
     monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 1)
     monkeypatch.setattr(head, "ACCELERATOR_CHUNK_LOGITS", 1)
     torch.manual_seed(count)
@@ -76,4 +79,14 @@ def test_the_chunked_head_equals_log_softmax(monkeypatch, count):
     assert is_top.tolist() == (logits.argmax(1) == targets).tolist()
     grad = torch.randn_like(expected)
     inputs = (hidden, weight)
-    torch.testing.assert_close(torch.autograd.grad(logprobs, inputs, grad), torch.autograd.grad(expected, inputs, grad))
+    wanted = torch.autograd.grad(expected, inputs, grad)
+    for _ in range(2):  # the first pass uses up what was kept
+        torch.testing.assert_close(torch.autograd.grad(logprobs, inputs, grad, retain_graph=True), wanted)
+
+
+def test_a_nearly_certain_target_keeps_its_gradient_in_bf16():
+    hidden = torch.ones(1, 1, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    weight = torch.tensor([[8.0], [0.0]], dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    head.output_head(hidden, weight, torch.tensor([0], device=DEVICE))[0].backward()
+    doubt = 1 / (1 + math.exp(8))
+    assert weight.grad[:, 0].tolist() == pytest.approx([doubt, -doubt], rel=2**-7)
