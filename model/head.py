@@ -51,14 +51,16 @@ class _TargetLogProbs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         target_logit = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         peaks, log_sums, ctx.kept = [], [], {}
+        # fp16 would flush small probabilities to zero before the loss scale could lift them.
+        ctx.dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
         for words, column, holds_target in _chunks(targets, len(weight)):
             logits = matmul(hidden, weight[words].T).float()  # [N, width]
             target_logit = torch.where(holds_target, logits.gather(1, column), target_logit)
             peaks.append(peak := logits.amax(1, keepdim=True))
             exps = logits.sub_(peak).exp_()
             log_sums.append(peak + exps.sum(1, keepdim=True).log_())
-            if hidden.requires_grad and len(hidden) * words.stop * hidden.itemsize <= KEPT_BYTES:
-                ctx.kept[words.start] = exps.to(hidden.dtype)
+            if hidden.requires_grad and len(hidden) * words.stop * ctx.dtype.itemsize <= KEPT_BYTES:
+                ctx.kept[words.start] = exps.to(ctx.dtype)
         log_sum = torch.cat(log_sums, 1).logsumexp(1, keepdim=True)
         logprob, is_top = target_logit - log_sum, target_logit[:, 0] >= torch.cat(peaks, 1).amax(1)
         ctx.save_for_backward(hidden, weight, targets, logprob, log_sum, *peaks)
@@ -73,8 +75,9 @@ class _TargetLogProbs(torch.autograd.Function):
         at_target = (-grad[:, None] * logprob.expm1()).to(hidden.dtype)  # 1 - p, which 16 bits would round to 0
         for (words, column, holds_target), peak in zip(_chunks(targets, len(weight)), peaks, strict=True):
             if (exps := ctx.kept.pop(words.start, None)) is None:
-                exps = matmul(hidden, weight[words].T).float().sub_(peak).exp_().to(hidden.dtype)
-            grad_logits = exps.mul_((-grad[:, None] * (peak - log_sum).exp()).to(hidden.dtype))  # -softmax(z)
+                exps = matmul(hidden, weight[words].T).float().sub_(peak).exp_().to(ctx.dtype)
+            scale = -grad[:, None] * (peak - log_sum).exp()
+            grad_logits = exps.mul_(scale.to(ctx.dtype)).to(hidden.dtype)  # -softmax(z)
             grad_logits.scatter_(1, column, torch.where(holds_target, at_target, grad_logits.gather(1, column)))
             grad_hidden += matmul(grad_logits, weight[words])
             if grad_weight is not None:

@@ -84,6 +84,13 @@ def test_the_chunked_head_equals_log_softmax(monkeypatch, count, kept_words):
         torch.testing.assert_close(torch.autograd.grad(logprobs, inputs, grad, retain_graph=True), wanted)
 
 
+def test_the_loss_scale_lifts_small_probabilities_in_fp16():
+    hidden = torch.ones(1, 1, dtype=torch.float16, device=DEVICE, requires_grad=True)
+    weight = torch.tensor([[18.0], [0.0], [17.0]], dtype=torch.float16, device=DEVICE, requires_grad=True)
+    (head.output_head(hidden, weight, torch.tensor([2], device=DEVICE))[0] * 2**14).backward()
+    assert weight.grad[1].item() == pytest.approx(-(2**14) / (math.exp(18) + 1 + math.exp(17)), rel=2**-10)
+
+
 def test_a_nearly_certain_target_keeps_its_gradient_in_bf16():
     hidden = torch.ones(1, 1, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     weight = torch.tensor([[8.0], [0.0]], dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
