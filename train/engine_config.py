@@ -100,8 +100,7 @@ def engine_config(settings: FileSettings, args: TrainingArguments, hidden_size: 
         raise InputError(f'The DeepSpeed setting {unresolved[0]} is "auto", but no flag implies its value. Write one.')
     if stage in (0, 1):
         flat["zero_optimization.overlap_comm"] = False  # these stages reduce once, in engine.step()
-    offloads = any(key.startswith("zero_optimization.offload") for key in flat)
-    if stage in (1, 2) and ranks.world_size() == 1 and ranks.device().type == "cpu" and not offloads:
+    if stage in (1, 2) and ranks.world_size() == 1 and ranks.device().type == "cpu":
         # One block for all gradients serves communication. Alone, they fit the gaps that freed activations leave.
         flat.setdefault("zero_optimization.contiguous_gradients", False)
 

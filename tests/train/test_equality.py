@@ -1,5 +1,6 @@
 """However the work is split and sharded, the update is the textbook's."""
 
+import json
 import math
 
 import pytest
@@ -72,12 +73,27 @@ def test_bf16_agrees_within_its_rounding(two_ranks, flags, model, rows, tmp_path
     assert_moved_alike(run["output_dir"], weights(tmp_path / "model"), model)
 
 
+@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("contiguous", [{}, {"contiguous_gradients": True}])
+@pytest.mark.parametrize("wide", [{}, {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}])
+def test_one_rank_agrees_however_it_stores_gradients(one_rank, flags, model, rows, tmp_path, stage, contiguous, wide):
+    zero = {"stage": stage, "overlap_comm": True, "reduce_bucket_size": 3000} | contiguous
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero} | wide))
+    run = flags(deepspeed=tmp_path / "ds.json", bf16=True)
+    one_rank.run("sft", run)
+    history = textbook.train(model, rows["sft"], textbook.sft_loss)
+    textbook.assert_follows(metrics(run["output_dir"]), history, rtol=0.03)
+    assert_moved_alike(run["output_dir"], weights(tmp_path / "model"), model)
+
+
 @pytest.mark.parametrize("config", ["zero1", "zero2_offload", "zero3"])
-def test_fp16_scales_the_loss_and_unscales_the_gradient(one_rank, flags, model, rows, tmp_path, config):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fp16_scales_the_loss_and_unscales_the_gradient(request, flags, model, rows, tmp_path, config, ranks):
     file = sharded(config, tmp_path)
     file.write_text(file.read_text().replace('"fp16": {', '"fp16": {"initial_scale_power": 10, '))
-    run = flags(deepspeed=file, bf16=None, fp16=True)
-    one_rank.run("sft", run, ["fp16_device"] if DEVICE == "cpu" else None)
+    run = flags("sft", ranks, deepspeed=file, bf16=None, fp16=True)
+    group = request.getfixturevalue("one_rank" if ranks == 1 else "two_ranks")
+    group.run("sft", run, ["fp16_device"] if DEVICE == "cpu" else None)
     history = textbook.train(model, rows["sft"], textbook.sft_loss)
     textbook.assert_follows(metrics(run["output_dir"]), history, rtol=0.005)
     assert_moved_alike(run["output_dir"], weights(tmp_path / "model"), model)
