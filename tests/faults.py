@@ -13,6 +13,7 @@ from deepspeed.accelerator import get_accelerator
 
 from llamaloop.model import loading
 from llamaloop.train import policy, reference
+from llamaloop.train.job import Job
 from llamaloop.train.run import Run
 
 
@@ -37,12 +38,17 @@ def sigterm_during_step(number, rank=0):
     return _before_steps(send)
 
 
-def source_removed_at(number):
-    def remove(run, step):
-        if step.number == number and os.environ["RANK"] == "0":
-            shutil.rmtree(run.args.model_name_or_path)
+@contextmanager
+def source_removed_at_the_first_pass():
+    real = Job.micro_batches
 
-    return _before_steps(remove)
+    def micro_batches(job, step):
+        torch.distributed.barrier()
+        shutil.rmtree(job.args.model_name_or_path, ignore_errors=True)
+        return real(job, step)
+
+    with patch.object(Job, "micro_batches", micro_batches):
+        yield
 
 
 @contextmanager

@@ -26,6 +26,7 @@ def main(args: DPOArguments) -> None:
 
     model = job.load_model()
     engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model, job.args), config=job.engine_config)
+    job.load_master_weights(engine)
 
     # Before the first update the policy is the reference, so its scores are taken now and no copy is kept.
     started = time.perf_counter()

@@ -23,6 +23,7 @@ from .deepspeed_file import read_deepspeed_file, settle_flags, settle_schedule
 from .engine_config import engine_config, fit_to_trained_tensors, training_dtype
 from .export import sample_of, text_files
 from .identity import Identity, check_same_run, identify
+from .optimizer_state import DeepSpeedEngine, OptimizerState
 from .policy import Policy, choose_policy
 from .schedules import Schedule, schedule_from_flags
 from .splits import load_splits
@@ -33,7 +34,7 @@ CPU_MICRO_BATCH_TOKENS, ACCELERATOR_MICRO_BATCH_TOKENS = 2048, 8192
 @dataclass(frozen=True)
 class Job:
     args: TrainingArguments  # as settled against the DeepSpeed file
-    text_files: dict[str, bytes]  # the tokenizer, template and stop tokens, which go beside all saved weights
+    text_files: dict[str, bytes]  # on rank 0: the tokenizer, template and stop tokens, to go beside saved weights
     train: Split
     held_out: Split | None
     policy: Policy
@@ -52,6 +53,11 @@ class Job:
         model = self.policy.load(self.dtype, self.engine_config)
         model.gradient_checkpointing = self.args.gradient_checkpointing
         return model
+
+    def load_master_weights(self, engine: DeepSpeedEngine) -> None:
+        """DeepSpeed makes its fp32 masters from weights that were already rounded. This is the source's last use."""
+        if self.dtype != torch.float32 and self.resume_from is None:
+            OptimizerState(engine).put(self.policy.tensor)
 
     def steps(self, done: int = 0) -> Iterator[Step]:
         return plan_steps(self.train, self.batch_size, self.args.seed, self.total_steps, done)
@@ -115,10 +121,12 @@ def prepare_job(args: TrainingArguments) -> Job:
         f"{counted(len(train.indices), 'example')}, {batch_size} an update, {counted(total_steps, 'update')}."
     )
     fit_to_trained_tensors(engine_settings, policy.shapes)
+    files: dict[str, bytes] = {}
+    ranks.on_main(lambda: files.update(text_files(model_folders, tokenizer, template)))
     usual_tokens = CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_MICRO_BATCH_TOKENS
     return Job(
         args=args,
-        text_files=ranks.on_main(lambda: text_files(model_folders, tokenizer, template)),
+        text_files=files,
         train=train,
         held_out=held_out,
         policy=policy,

@@ -39,8 +39,6 @@ class Run:
             notice(f"Resuming from {job.resume_from}.")
         else:
             self.progress = Progress(job.total_steps, identity=job.identity, wandb_id=secrets.token_hex(6))
-            if job.dtype != torch.float32:  # DeepSpeed made its masters from weights that were already rounded
-                self.state.put(job.policy.tensor)
         progress = self.progress
         progress.seconds += seconds_spent
 

@@ -22,6 +22,7 @@ def main(args: TrainingArguments) -> None:
 
     model = job.load_model()
     engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model, job.args), config=job.engine_config)
+    job.load_master_weights(engine)
 
     def score(batch: Batch) -> Scores:
         """For each supervised token, the cross-entropy -log π(y_t | y_<t), and whether it was the top prediction."""

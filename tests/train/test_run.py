@@ -182,16 +182,17 @@ def test_a_change_that_the_export_rounds_away_is_named(two_ranks, flags, model, 
     assert ("rounds away" in two_ranks.run("sft", run).stderr) == is_lost
 
 
-@pytest.mark.parametrize("mode", ["full", "lora"])
-def test_a_run_outlives_the_folder_that_it_started_from(two_ranks, flags, tmp_path, mode):
+@pytest.mark.parametrize(("task", "mode"), [("sft", "full"), ("sft", "lora"), ("dpo", "full")])
+def test_a_run_outlives_the_folder_that_it_started_from(two_ranks, flags, tmp_path, task, mode):
     def saved(output):
         paths = [*(tmp_path / output).glob("*"), *(tmp_path / output).glob("checkpoint-*/*")]
         timed = ("results.json", "state.json", "manifest.json", "metrics.jsonl", "curves.png")
         kept = [path for path in paths if path.is_file() and not path.name.endswith(timed)]
         return {path.relative_to(tmp_path / output): path.read_bytes() for path in kept}
 
-    two_ranks.run("sft", flags("sft", 2, "whole", train_mode=mode, save_strategy="epoch"))
-    two_ranks.run("sft", flags("sft", 2, train_mode=mode, save_strategy="epoch"), ["source_removed_at", 2])
+    changes = {"train_mode": mode, "save_strategy": "epoch", "bf16": True}
+    two_ranks.run(task, flags(task, 2, "whole", **changes))
+    two_ranks.run(task, flags(task, 2, **changes), ["source_removed_at_the_first_pass"])
     assert not (tmp_path / "model").exists() and len(saved("out")) > 12
     assert saved("out") == saved("whole")
 
