@@ -84,6 +84,8 @@ def device() -> torch.device:
 
 def on_each(work: Callable[[], Result]) -> list[Result]:
     """Every rank's result of `work`. If it fails on one it fails on all, so that none is left waiting."""
+    if world_size() == 1:  # gloo's own thread would start a second OpenMP team, and that slows every later kernel
+        return [work()]
     outcome: Any
     try:
         outcome = work()
