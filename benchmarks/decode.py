@@ -19,6 +19,7 @@ from harness import spread
 
 from llamaloop.data.prompts import read_prompts
 from llamaloop.generate import Decoding, Generator
+from llamaloop.model.hardware import default_dtype
 from llamaloop.model.hub import find_folder
 
 # The first is transformers' default. A short trial of each picks its best for every row.
@@ -189,10 +190,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--larger_model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", help="Default: as llamaloop chooses for the device.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=rows, default=rows)
     arguments = parser.parse_args()
+    arguments.dtype = arguments.dtype or str(default_dtype(torch.device(arguments.device))).removeprefix("torch.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 

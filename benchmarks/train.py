@@ -16,18 +16,20 @@ from pathlib import Path
 import torch
 from harness import copy_rows, row, spread, table, train
 
-from llamaloop.model.hardware import default_device
+from llamaloop.model.hardware import default_device, default_dtype
+from llamaloop.model.kernels import matmul
 from llamaloop.train.deepspeed_file import SHIPPED
 
 SECTIONS = ("sft", "lora", "dpo", "shipped", "zero", "modes", "other")
 SPEED = "train_tokens_per_second"
 
 
-def machine_rates() -> tuple[float, float]:
-    """The best bf16 matmul rate in GFLOP/s and memory read rate in GB/s that a few tries reach."""
+def print_machine_rates() -> None:
+    """The best matmul rate in the default dtype, and the best memory read rate, that a few tries reach."""
     device = default_device()
+    dtype = default_dtype(device)
     size = 2048 if device.type == "cpu" else 8192
-    matrix, block = torch.randn(size, size, dtype=torch.bfloat16, device=device), torch.ones(2**27, device=device)
+    matrix, block = torch.randn(size, size, dtype=dtype, device=device), torch.ones(2**27, device=device)
 
     def fastest(work) -> float:
         times = []
@@ -37,7 +39,8 @@ def machine_rates() -> tuple[float, float]:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    return 2 * size**3 / fastest(lambda: matrix @ matrix.T) / 1e9, block.nbytes / fastest(block.sum) / 1e9
+    gflops, gb = 2 * size**3 / fastest(lambda: matmul(matrix, matrix.T)) / 1e9, block.nbytes / fastest(block.sum) / 1e9
+    print(f"{dtype} matmul: {gflops:,.0f} GFLOP/s. Memory: {gb:,.0f} GB/s. {torch.get_num_threads()} threads.")
 
 
 def compare(title: str, task: str, flags: dict, peers: list[str], repeats: int) -> None:
@@ -74,10 +77,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     args = parser.parse_args()
-    print(
-        "bf16 matmul: {:,.0f} GFLOP/s. Memory: {:,.0f} GB/s.".format(*machine_rates()),
-        f"{torch.get_num_threads()} threads.",
-    )
+    print_machine_rates()
 
     with tempfile.TemporaryDirectory() as scratch:
 

@@ -19,6 +19,7 @@ from llamaloop.data.chat import load_chat_template
 from llamaloop.data.examples import prepare_examples
 from llamaloop.data.tokenizer import load_tokenizer
 from llamaloop.flags import parse_flags
+from llamaloop.model.hardware import default_device, default_dtype
 from llamaloop.model.hub import find_settings
 from llamaloop.train.arguments import DPOArguments, SFTArguments
 
@@ -64,8 +65,9 @@ def main(task: str, setting: str, *argv: str) -> None:
     train, tokens = as_dataset(args.train_data_path, args, tokenizer, template)
     held_out = as_dataset(args.eval_data_path, args, tokenizer, template)[0] if args.eval_data_path else None
 
+    bf16 = default_dtype(default_device()) == torch.bfloat16 if args.bf16 is None else args.bf16
     options = {name: getattr(args, name) for name in SHARED_FLAGS}
-    options |= {"max_length": 4096, "save_strategy": "no", "report_to": "none", "bf16": args.bf16 is not False}
+    options |= {"max_length": 4096, "save_strategy": "no", "report_to": "none", "bf16": bf16}
     options |= {"use_cpu": not torch.cuda.is_available(), "per_device_eval_batch_size": 1}
     options |= {"beta": args.beta} if task == "dpo" else {}
     loading = {"attn_implementation": "eager"} if "eager" in words else {}
@@ -74,7 +76,7 @@ def main(task: str, setting: str, *argv: str) -> None:
     options |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch_size // micro}
     if "tuned" in words:
         options |= {"gradient_checkpointing": False} | ({"precompute_ref_log_probs": True} if task == "dpo" else {})
-        loading |= {"dtype": torch.float32 if "masters" in words else torch.bfloat16}
+        loading |= {"dtype": torch.bfloat16 if bf16 and "masters" not in words else torch.float32}
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if args.train_mode == "lora" else None
 
     config_class, trainer_class = (trl.SFTConfig, trl.SFTTrainer) if task == "sft" else (trl.DPOConfig, trl.DPOTrainer)
