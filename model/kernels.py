@@ -6,10 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# For fp32 PyTorch calls MKL. On AMD that has half of oneDNN's speed if there is AVX-512, and beats it if there is not.
+PREFER_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _takes_onednn(x: Tensor) -> bool:
+    return PREFER_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
+
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b for matrices. In fp32 on a CPU PyTorch calls MKL, which on AMD has half the speed of oneDNN."""
-    if a.is_cpu and a.dtype == torch.float32 and a.numel() and torch.backends.mkldnn.is_available():
+    """a @ b for matrices."""
+    if _takes_onednn(a):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
         return product
     return a @ b
@@ -17,7 +24,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if not (x.is_cpu and x.dtype == torch.float32):
+        if not _takes_onednn(x):
             return super().forward(x)
         y: Tensor = _Product.apply(x, self.weight)
         return y if self.bias is None else y + self.bias
