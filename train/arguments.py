@@ -33,7 +33,7 @@ class TrainingArguments(DataOptions):
     per_device_eval_batch_size: int = flag(8, help="The same for evaluation.")
     gradient_accumulation_steps: int = flag(1, help="Micro-batches that each rank adds up for one update.")
     micro_batch_tokens: int | None = flag(
-        None, help="Split micro-batches that average more tokens than this. Default: 2048 on a CPU, else 8192."
+        None, help="Split micro-batches that average more tokens. Default: 2048 on a CPU, else 8192; half in fp32."
     )
 
     learning_rate: float | None = flag(

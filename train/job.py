@@ -28,7 +28,7 @@ from .policy import Policy, choose_policy
 from .schedules import Schedule, schedule_from_flags
 from .splits import load_splits
 
-CPU_MICRO_BATCH_TOKENS, ACCELERATOR_MICRO_BATCH_TOKENS = 2048, 8192
+CPU_MICRO_BATCH_TOKENS, ACCELERATOR_MICRO_BATCH_TOKENS = 2048, 8192  # in 16 bits
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,7 @@ def prepare_job(args: TrainingArguments) -> Job:
     files: dict[str, bytes] = {}
     ranks.on_main(lambda: files.update(text_files(model_folders, tokenizer, template)))
     usual_tokens = CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_MICRO_BATCH_TOKENS
+    usual_tokens //= dtype.itemsize // 2
     return Job(
         args=args,
         text_files=files,
