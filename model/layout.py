@@ -21,6 +21,8 @@ from torch import Tensor
 
 from .attention import Span, batched_attention, blockwise_attention, padded_rows
 
+LONG_SEQUENCE = 1024
+
 
 class Layout(Protocol):
     """What the transformer needs to know of its stream. `Packed` is one layout, and the KV cache gives others."""
@@ -40,7 +42,9 @@ class Packed:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         # fp16 scores can overflow, so fp16 always takes PyTorch's kernel, which keeps them in fp32.
-        if q.is_cpu and q.dtype != torch.float16:
+        # In fp32 that kernel is also the faster one on a lone, long sequence, whose blocks outgrow the cache.
+        lone_and_long = len(self.spans) == 1 and len(q) > LONG_SEQUENCE and window is None
+        if q.is_cpu and (q.dtype == torch.bfloat16 or (q.dtype == torch.float32 and not lone_and_long)):
             return blockwise_attention(q, k, v, self.spans, window)
         return batched_attention(q, k, v, *self._padded_rows, window)
 

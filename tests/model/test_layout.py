@@ -6,7 +6,7 @@ import torch
 from training import DEVICE
 
 from llamaloop.model import attention, head
-from llamaloop.model.layout import pack
+from llamaloop.model.layout import LONG_SEQUENCE, pack
 
 
 def related_sequences(seed):
@@ -54,6 +54,19 @@ def test_both_kernels_equal_attention_written_out(monkeypatch, seed, kernel, win
         mixed = attention.batched_attention(q, k, v, *attention.padded_rows(layout.spans, len(q)), window)
     ours = torch.cat([mixed[span.rows] for span in layout.spans])
     expected = torch.cat([written_out(q[span.rows], k[span.rows], v[span.rows], window) for span in layout.spans])
+    torch.testing.assert_close(ours, expected)
+    grad = torch.randn_like(ours)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, (q, k, v), grad), torch.autograd.grad(expected, (q, k, v), grad)
+    )
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("length", [LONG_SEQUENCE, LONG_SEQUENCE + 1])
+def test_a_lone_sequence_is_right_on_both_sides_of_the_change_of_kernel(length, window):
+    torch.manual_seed(length)
+    q, k, v = (torch.randn(length, heads, 8, device=DEVICE, requires_grad=True) for heads in (4, 2, 2))
+    ours, expected = pack([range(length)], DEVICE).attend(0, q, k, v, window), written_out(q, k, v, window)
     torch.testing.assert_close(ours, expected)
     grad = torch.randn_like(ours)
     torch.testing.assert_close(
