@@ -42,7 +42,7 @@ class Packed:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         # fp16 scores can overflow, so fp16 always takes PyTorch's kernel, which keeps them in fp32.
-        # In fp32 that kernel is also the faster one on a lone, long sequence, whose blocks outgrow the cache.
+        # In fp32 that kernel is also the faster one on a lone, long sequence, unless a window needs its L × L mask.
         lone_and_long = len(self.spans) == 1 and len(q) > LONG_SEQUENCE and window is None
         if q.is_cpu and (q.dtype == torch.bfloat16 or (q.dtype == torch.float32 and not lone_and_long)):
             return blockwise_attention(q, k, v, self.spans, window)

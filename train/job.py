@@ -121,7 +121,7 @@ def prepare_job(args: TrainingArguments) -> Job:
         f"{counted(len(train.indices), 'example')}, {batch_size} an update, {counted(total_steps, 'update')}."
     )
     fit_to_trained_tensors(engine_settings, policy.shapes)
-    files: dict[str, bytes] = {}
+    files: dict[str, bytes] = {}  # filled in place, since a result would be sent to every rank
     ranks.on_main(lambda: files.update(text_files(model_folders, tokenizer, template)))
     usual_tokens = CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_MICRO_BATCH_TOKENS
     usual_tokens //= dtype.itemsize // 2

@@ -97,7 +97,9 @@ def test_the_chunked_head_equals_log_softmax(monkeypatch, count, kept_words):
         torch.testing.assert_close(torch.autograd.grad(logprobs, inputs, grad, retain_graph=True), wanted)
 
 
-def test_the_loss_scale_lifts_small_probabilities_in_fp16():
+@pytest.mark.parametrize("kept_bytes", [0, 100])
+def test_the_loss_scale_lifts_small_probabilities_in_fp16(monkeypatch, kept_bytes):
+    monkeypatch.setattr(head, "KEPT_BYTES", kept_bytes)
     hidden = torch.ones(1, 1, dtype=torch.float16, device=DEVICE, requires_grad=True)
     weight = torch.tensor([[18.0], [0.0], [17.0]], dtype=torch.float16, device=DEVICE, requires_grad=True)
     (head.output_head(hidden, weight, torch.tensor([2], device=DEVICE))[0] * 2**14).backward()

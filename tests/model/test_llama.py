@@ -5,7 +5,6 @@ import torch
 import transformers
 from tiny import FAMILIES, LLAMA3_ROPE, tiny_model
 
-from llamaloop.model import kernels
 from llamaloop.model.layout import Packed, pack
 from llamaloop.model.loading import Source, load_model, stored_name, write_model
 
@@ -29,11 +28,10 @@ def test_packed_logits_match_transformers_one_sequence_at_a_time(tmp_path, famil
         torch.testing.assert_close(logits, oracle(torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.usefixtures("each_matmul")
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_packed_loss_and_gradients_match_transformers(tmp_path, monkeypatch, family, checkpointing, onednn):
-    monkeypatch.setattr(kernels, "PREFER_ONEDNN", onednn)
+def test_packed_loss_and_gradients_match_transformers(tmp_path, family, checkpointing):
     oracle = tiny_model(tmp_path, family)
     model = load_model(tmp_path, torch.float32, "cpu").train()
     model.gradient_checkpointing = checkpointing

@@ -43,6 +43,7 @@ def our_logits(model):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("each_matmul")
 def test_logits_and_gradients_match_peft(tmp_path, case):
     oracle = peft_adapter(tmp_path, CASES[case][0], **CASES[case][1])
     source = Source(tmp_path / "adapter")

@@ -39,6 +39,7 @@ def test_odd_sizes_and_zeros_come_back_close(shape):
     assert not nf4.dequantize(nf4.quantize(torch.zeros(shape)), shape).any()
 
 
+@pytest.mark.usefixtures("each_matmul")
 def test_the_backward_pass_is_right_and_keeps_no_dequantised_copy():
     linear = nn.Linear(128, 96)
     layer = nf4.NF4Linear(linear)

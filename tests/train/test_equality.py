@@ -100,9 +100,10 @@ def test_fp16_scales_the_loss_and_unscales_the_gradient(request, flags, model, r
 
 
 @pytest.mark.parametrize("config", ["zero0", "zero2", "zero3"])
-def test_bf16_keeps_fp32_master_weights(one_rank, flags, tmp_path, config):
-    run = flags(deepspeed=config, bf16=True, learning_rate=1e-6, weight_decay=0)
-    one_rank.run("sft", run)
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_bf16_keeps_fp32_master_weights(one_rank, flags, tmp_path, config, task):
+    run = flags(task, deepspeed=config, bf16=True, learning_rate=1e-6, weight_decay=0)
+    one_rank.run(task, run)
     start, end = weights(tmp_path / "model"), weights(run["output_dir"])
     moves = torch.cat([(end[name] - start[name]).flatten() for name in start]).abs()
     # In bf16 these updates would round away, and the starting weights would be off by about 1e-3.
