@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .kernels import is_widened
+
 QUERY_BLOCK, KEY_MULTIPLE = 128, 32
 
 
@@ -55,6 +57,8 @@ def batched_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, origin: Ten
 
 def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, spans: list[Span], window: int | None) -> Tensor:
     """A block of queries at a time, against only the keys that it can see."""
+    if is_widened(q):
+        return blockwise_attention(q.float(), k.float(), v.float(), spans, window).to(q.dtype)
     # The H / G query heads that share a key head become extra rows of one product.
     grouped = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)).transpose(0, 1)  # [G, T, H/G, d]
     k, v = k.transpose(0, 1).contiguous(), v.transpose(0, 1).contiguous()  # [G, T, d]

@@ -8,6 +8,12 @@ from torch import Tensor, nn
 
 # For fp32 PyTorch calls MKL. On AMD that has half of oneDNN's speed if there is AVX-512, and beats it if there is not.
 PREFER_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Where oneDNN has no bf16 kernel, PyTorch's own is 6 to 50 times slower than multiplying in fp32 and rounding.
+WIDEN_BF16 = not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def is_widened(x: Tensor) -> bool:
+    return WIDEN_BF16 and x.is_cpu and x.dtype == torch.bfloat16 and len(x) > 8  # fewer rows do not repay the copy
 
 
 def _takes_onednn(x: Tensor) -> bool:
@@ -16,18 +22,24 @@ def _takes_onednn(x: Tensor) -> bool:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b for matrices."""
+    if is_widened(a):
+        return matmul(a.float(), b.float()).to(a.dtype)
     if _takes_onednn(a):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
         return product
     return a @ b
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (_takes_onednn(x) or is_widened(x)):
+        return F.linear(x, weight, bias)
+    y: Tensor = _Product.apply(x, weight)
+    return y if bias is None else y + bias
+
+
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if not _takes_onednn(x):
-            return super().forward(x)
-        y: Tensor = _Product.apply(x, self.weight)
-        return y if self.bias is None else y + self.bias
+        return linear(x, self.weight, self.bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, suggest
 from .head import output_head
-from .kernels import Linear
+from .kernels import Linear, linear
 from .llama import Llama
 from .nf4 import NF4Linear
 
@@ -41,8 +41,8 @@ class LoRALinear(nn.Module):
         self.lora_B = nn.Parameter(torch.empty(base_layer.out_features, config.rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        low_rank = F.linear(F.dropout(x, self.dropout, self.training), self.lora_A)  # [T, r]
-        y: Tensor = self.base_layer(x) + F.linear(low_rank * self.scale, self.lora_B)
+        low_rank = linear(F.dropout(x, self.dropout, self.training), self.lora_A)  # [T, r]
+        y: Tensor = self.base_layer(x) + linear(low_rank * self.scale, self.lora_B)
         return y
 
 
@@ -62,8 +62,8 @@ def apply_lora(model: Llama, config: LoRAConfig) -> None:
     """Freeze a model that has no values yet, and give it the adapter's modules. The loader then fills them all."""
     model.requires_grad_(False)
     adapted = adapted_layers(model, config)
-    for name, linear in linear_layers(model).items():
-        layer = NF4Linear(linear) if config.nf4 else linear
+    for name, plain in linear_layers(model).items():
+        layer = NF4Linear(plain) if config.nf4 else plain
         model.set_submodule(name, LoRALinear(layer, config) if name in adapted else layer)
 
     tied = model.config.tie_word_embeddings

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -50,6 +51,20 @@ def test_packed_loss_and_gradients_match_transformers(tmp_path, family, checkpoi
     torch.testing.assert_close(loss, expected, atol=1e-5, rtol=0)
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter.grad, oracle.get_parameter(stored_name(name)).grad, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("widen", [False, True])
+def test_bf16_gradients_are_within_rounding_whether_or_not_the_cpu_has_bf16(tmp_path, monkeypatch, widen):
+    monkeypatch.setattr("llamaloop.model.kernels.WIDEN_BF16", widen)
+    tiny_model(tmp_path, "qwen2")
+    layout, gradients = pack(random_ids(150, 20)), []
+    narrow = load_model(tmp_path, torch.bfloat16, "cpu").train()
+    for model in (narrow, copy.deepcopy(narrow).float()):
+        rows = torch.arange(len(layout.tokens))
+        model(layout.tokens, layout, rows, layout.tokens.roll(1))[0].mean().backward()
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    assert gradients[0].dtype == torch.bfloat16
+    assert torch.dist(*gradients) < 0.03 * gradients[1].norm()
 
 
 @pytest.mark.parametrize("config_layout", ["rope_parameters", "rope_scaling"])
