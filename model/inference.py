@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .config import Config
-from .kernels import Linear
+from .kernels import WIDEN_BF16, Linear
 from .layout import Layout
 from .llama import Attention, Block, Llama, RMSNorm
 from .lora import LoRALinear
@@ -86,9 +86,7 @@ def _replace(module: nn.Module, name: str, layer: object) -> None:
 def _onednn_multiplies(weight: Tensor) -> bool:
     if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
         return False
-    if weight.dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return weight.dtype == torch.float32
+    return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and not WIDEN_BF16)
 
 
 def _prepacked(linear: nn.Linear) -> Layer:

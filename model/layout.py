@@ -44,9 +44,9 @@ class Packed:
         # fp16 scores can overflow, so fp16 always takes PyTorch's kernel, which keeps them in fp32.
         # In fp32 that kernel is also the faster one on a lone, long sequence, unless a window needs its L × L mask.
         lone_and_long = len(self.spans) == 1 and len(q) > LONG_SEQUENCE and window is None
-        if q.is_cpu and (q.dtype == torch.bfloat16 or (q.dtype == torch.float32 and not lone_and_long)):
-            return blockwise_attention(q, k, v, self.spans, window)
-        return batched_attention(q, k, v, *self._padded_rows, window)
+        if not q.is_cpu or q.dtype == torch.float16 or (q.dtype == torch.float32 and lone_and_long):
+            return batched_attention(q, k, v, *self._padded_rows, window)
+        return blockwise_attention(q, k, v, self.spans, window)
 
     @cached_property
     def _padded_rows(self) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,12 @@ def written_out(q, k, v, window):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(visible == 0, -torch.inf).softmax(-1), v)
 
 
+def assert_same_values_and_gradients(ours, expected, inputs):
+    torch.testing.assert_close(ours, expected)
+    grad = torch.randn_like(ours)
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(expected, inputs, grad))
+
+
 def test_the_example_in_the_docstring():
     layout = pack([[1, 2, 3, 4, 5], [1, 2, 3, 6], [7, 8]])
     assert layout.tokens.tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
@@ -54,11 +60,7 @@ def test_both_kernels_equal_attention_written_out(monkeypatch, seed, kernel, win
         mixed = attention.batched_attention(q, k, v, *attention.padded_rows(layout.spans, len(q)), window)
     ours = torch.cat([mixed[span.rows] for span in layout.spans])
     expected = torch.cat([written_out(q[span.rows], k[span.rows], v[span.rows], window) for span in layout.spans])
-    torch.testing.assert_close(ours, expected)
-    grad = torch.randn_like(ours)
-    torch.testing.assert_close(
-        torch.autograd.grad(ours, (q, k, v), grad), torch.autograd.grad(expected, (q, k, v), grad)
-    )
+    assert_same_values_and_gradients(ours, expected, (q, k, v))
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -67,11 +69,7 @@ def test_a_lone_sequence_is_right_on_both_sides_of_the_change_of_kernel(length, 
     torch.manual_seed(length)
     q, k, v = (torch.randn(length, heads, 8, device=DEVICE, requires_grad=True) for heads in (4, 2, 2))
     ours, expected = pack([range(length)], DEVICE).attend(0, q, k, v, window), written_out(q, k, v, window)
-    torch.testing.assert_close(ours, expected)
-    grad = torch.randn_like(ours)
-    torch.testing.assert_close(
-        torch.autograd.grad(ours, (q, k, v), grad), torch.autograd.grad(expected, (q, k, v), grad)
-    )
+    assert_same_values_and_gradients(ours, expected, (q, k, v))
 
 
 @pytest.mark.parametrize("count", [0, 1, 37])
